@@ -1,0 +1,145 @@
+#!/bin/bash
+# Installs what is missing, then does what is asked.
+#
+#   ./build.sh                      system packages, .venv and the native code
+#   ./build.sh run [-- COMMAND…]    runs COMMAND in a sandbox of dsec/base
+#   ./build.sh test [PYTEST ARGS]
+#   ./build.sh lint
+#   ./build.sh bench [NAME…]
+set -euo pipefail
+cd "$(dirname "$(realpath "$0")")"
+
+BUILDING=(gcc libc6-dev pkgconf python3-dev python3-venv libfuse3-dev libxxhash-dev libzstd-dev)
+RUNNING=(buildah ca-certificates debian-archive-keyring dnsmasq-base e2fsprogs erofs-utils fdisk fuse3 kmod lz4 mmdebstrap
+  nftables ovmf qemu-system-x86 qemu-utils runc skopeo umoci util-linux)
+TESTING=(attr busybox-static cpio curl docker-registry etcd-server git iproute2 iptables jq libcap2-bin mtools perl
+  procps syslinux syslinux-common systemd-boot-efi tmux xz-utils zstd)
+LINTING=(shellcheck)
+MEASURING=(casync nginx-light podman)
+
+say() { echo "build.sh: $*" >&2; }
+fail() { say "$@" && exit 125; }
+
+need_root() { ((EUID == 0)) || fail "$1 needs root; run it with sudo"; }
+
+install_packages() {
+  if ! command -v apt-get >/dev/null; then
+    say "no apt here, so assuming that your distribution's equivalents of these are installed: $*"
+    return
+  fi
+  local missing
+  mapfile -t missing < <(comm -23 <(printf '%s\n' "$@" | sort) \
+    <(dpkg-query -W -f '${db:Status-Status} ${Package}\n' "$@" 2>/dev/null | sed -n 's/^installed //p' | sort -u))
+  ((${#missing[@]})) || return 0
+  need_root "installing ${missing[*]}"
+  say "installing ${missing[*]}"
+  local log
+  log=$(mktemp)
+  # The tests start their own servers, so the packages' services are masked while they are installed.
+  local services=(docker-registry etcd nginx) masked=()
+  if [[ -d /run/systemd/system ]]; then
+    for service in "${services[@]}"; do
+      [[ " ${missing[*]}" != *" $service"* ]] || masked+=("$service")
+    done
+    ((${#masked[@]} == 0)) || systemctl -q mask "${masked[@]}"
+  fi
+  apt-get update >"$log" 2>&1 || true # a third party's broken source need not stop us
+  DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends "${missing[@]}" >>"$log" 2>&1 </dev/null ||
+    { tail -n 20 "$log" >&2 && fail "apt could not install ${missing[*]}"; }
+  ((${#masked[@]} == 0)) || { systemctl -q unmask "${masked[@]}" && systemctl -q disable "${masked[@]}"; }
+  rm "$log"
+}
+
+install_project() {
+  local inputs
+  inputs=$({ pwd && find native pyproject.toml setup.py uv.lock -type f ! -name '*.pyc' -exec cksum {} + | sort; } | cksum)
+  if [[ $(cat .venv/built 2>/dev/null) != "$inputs" ]]; then
+    python3 -c 'import sys; sys.exit(sys.version_info < (3, 11))' || fail "dsec needs Python 3.11 or later as python3"
+    say "building into .venv"
+    [[ -x .venv/bin/uv ]] || { python3 -m venv .venv && .venv/bin/pip install -q uv 2> >(grep -v ^WARNING >&2); }
+    UV_PROJECT_ENVIRONMENT=.venv .venv/bin/uv sync -q --frozen --inexact --compile-bytecode \
+      --python .venv/bin/python --reinstall-package dsec-sandbox
+    echo "$inputs" >.venv/built
+  fi
+  # Where PYTHONDONTWRITEBYTECODE is set, as in many containers, each start would compile everything anew.
+  .venv/bin/python -m compileall -q dsec dsec_fs dsec_vmm dsec_sched scripts || true
+  # `mount -t dsec` looks only there. The link of another installation is left alone.
+  if ((EUID == 0)) && [[ ! -e /sbin/mount.dsec ]]; then ln -sf "$PWD/.venv/bin/mount.dsec" /sbin/mount.dsec; fi
+}
+
+build() {
+  install_packages "${BUILDING[@]}" "${RUNNING[@]}" "$@"
+  install_project
+  PATH=$PWD/.venv/bin:$PATH:/usr/sbin:/sbin
+}
+
+# Sets `lab` to what must stand before a command that needs KVM.
+prepare() {
+  need_root "testing or measuring"
+  unset PYTHONDONTWRITEBYTECODE # the lab would compile the standard library again for each process
+  python -m scripts.s3_server
+  python -m scripts.harnesses
+  local status=0
+  python -m scripts.prepare || status=$?
+  case $status in
+    0) lab=() ;;
+    3)
+      lab=(scripts/lab/run)
+      [[ -x /usr/lib/qemu/virtiofsd ]] || install_packages virtiofsd
+      ;;
+    *) exit "$status" ;;
+  esac
+}
+
+run_tests() {
+  ((${#lab[@]})) || exec pytest "$@"
+  local files here=0 there=0
+  mapfile -t files < <(pytest --kvm=only --collect-only --verbosity=-1 "$@" | grep '^tests/.*::' | cut -d: -f1 | sort -u)
+  ((${#files[@]})) || exec pytest "$@"
+  say "KVM does not work here, so the tests that need it run meanwhile in the emulated lab; their report comes last"
+  report=$(mktemp)
+  # Collecting is slow there, so only the files that have such tests are looked at.
+  "${lab[@]}" pytest --kvm=only --timeout=900 -p no:cacheprovider -o "testpaths=${files[*]}" "$@" >"$report" 2>&1 &
+  in_lab=$!
+  trap 'kill "$in_lab" 2>/dev/null || true; rm -f "$report"' EXIT
+  pytest --kvm=without "$@" || here=$?
+  ((here != 5)) || here=0 # all that was asked for is in the lab
+  wait "$in_lab" || there=$?
+  cat "$report"
+  exit $((here ? here : there))
+}
+
+action=${1:-build}
+(($# == 0)) || shift
+case $action in
+  build) build ;;
+  run)
+    need_root "running a sandbox"
+    build
+    [[ ${1:-} != -- ]] || shift
+    # With no command, the image's shell: on the terminal, if there is one.
+    flags=()
+    if (($# == 0)) && [[ -t 0 && -t 1 ]]; then flags=(-i -t); fi
+    exec dsec-vm run "${flags[@]}" dsec/base -- "$@"
+    ;;
+  test)
+    build "${TESTING[@]}"
+    prepare
+    run_tests "$@"
+    ;;
+  lint)
+    build "${LINTING[@]}"
+    ruff format --check --quiet .
+    ruff check .
+    mypy
+    lint-imports --no-cache
+    shellcheck build.sh .ci/run images/kernel/build images/*/configure images/full/disk scripts/guard/* scripts/lab/*
+    ;;
+  bench)
+    build "${TESTING[@]}" "${MEASURING[@]}"
+    prepare
+    exec python -m scripts.bench "$@"
+    ;;
+  -h | --help | help) sed -n '2,/^set/s/^# \{0,1\}//p' build.sh ;;
+  *) fail "unknown action '$action'; there are run, test, lint and bench" ;;
+esac
