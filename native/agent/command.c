@@ -1,0 +1,267 @@
+/* The operations that run a command, and those that act on one that runs in the background. */
+#include <errno.h>
+#include <fcntl.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/ioctl.h>
+#include <termios.h>
+
+#include "process.h"
+
+enum { TERMINAL_BUFFER = 128 << 10 };
+
+static uint64_t count_oom_kills(void)
+{
+    const char *line = proc_read("vmstat", scratch, SCRATCH_SIZE) ? strstr(scratch, "\noom_kill ") : NULL;
+    return line ? strtoull(strchr(line, ' '), NULL, 10) : 0;
+}
+
+void command_begin(struct op *sink)
+{
+    sink->outcome.oom_before =
+        sink->request.oom_kills == UNLIMITED ? count_oom_kills() : sink->request.oom_kills;
+    if (sink->request.timeout_ms)
+        op_alarm(&sink->deadline, sink->request.timeout_ms);
+}
+
+/* A pipe ends only with the last background process, so what belongs to the command is counted out. */
+static void mark_end_of_output(struct process *process)
+{
+    process->marked = true;
+    for (int i = 0; i < 2; i++) {
+        struct watch *from = &process->op->out[i];
+        int count = TERMINAL_BUFFER; /* a terminal does not count what is still on its way */
+        if (from->fd < 0 ||
+            (!(process->op->request.options & OPTION_TERMINAL) && ioctl(from->fd, FIONREAD, &count)))
+            count = 0;
+        process->unread[i] = count;
+        from->readable = from->fd >= 0;
+    }
+}
+
+bool command_pump(struct process *process, struct op *sink, bool ended)
+{
+    if (ended && !process->marked)
+        mark_end_of_output(process);
+    for (int i = 0; i < 2; i++) {
+        struct watch *from = &process->op->out[i];
+        if (from->fd < 0 || (ended && !process->unread[i]))
+            continue;
+        ssize_t count = flow_read(from, sink, i, ended ? process->unread[i] : SIZE_MAX);
+        if (count < 0 && errno == ENOBUFS)
+            continue;
+        if (count == 0 || (count < 0 && errno != EAGAIN))
+            watch_close(from);
+        process->unread[i] = ended && count > 0 ? process->unread[i] - count : 0;
+    }
+    if (!ended || process->unread[0] || process->unread[1])
+        return false;
+    process->marked = false;
+    return true;
+}
+
+static void explain_failure(const struct process *process, struct op *sink)
+{
+    char *const *strings = process->op->strings;
+    const char *cause = strerror(process->failure.error);
+    switch (process->failure.failed) {
+    case STEP_USER:
+        op_explain(sink, "the image has no user or group '%s'", strings[0]);
+        break;
+    case STEP_BECOME:
+        op_explain(sink, "cannot become the user '%s': %s", strings[0], cause);
+        break;
+    case STEP_CWD:
+        op_explain(sink, "cannot enter the directory '%s': %s", strings[1], cause);
+        break;
+    case STEP_EXEC:
+        if (process->op->request.options & OPTION_FIND_SHELL)
+            op_explain(sink, "cannot run bash or sh: %s (a list of arguments needs no shell)", cause);
+        else
+            op_explain(sink, "cannot run '%s': %s", strings[2], cause);
+        if (process->failure.error == ENOENT)
+            sink->outcome.exit_code = 127;
+        break;
+    default:
+        op_explain(sink, "cannot start a process: %s", cause);
+    }
+}
+
+void command_finish(struct process *process, struct op *sink, int exit_code)
+{
+    sink->outcome.exit_code = exit_code;
+    if (process->killed)
+        sink->outcome.ending |= ENDING_KILLED;
+    if (exit_code == 128 + SIGKILL && sink->request.oom_kills == UNLIMITED)
+        sink->outcome.oom_after = count_oom_kills();
+    if (process->failure.failed) {
+        sink->outcome.ending |= ENDING_NOT_STARTED;
+        explain_failure(process, sink);
+    }
+    op_finish(sink, 0);
+}
+
+static void drain(struct op *op)
+{
+    ssize_t count = flow_read(&op->out[0], NULL, 0, SIZE_MAX);
+    if (count == 0 || (count < 0 && errno != EAGAIN))
+        op_finish(op, 0);
+}
+
+void command_abandon_output(struct op *op)
+{
+    static const struct kind drain_kind = {.advance = drain};
+    for (int i = 0; i < 2; i++) {
+        if (op->out[i].fd < 0)
+            continue;
+        struct op *heir = op_create(&drain_kind);
+        watch_open(&heir->out[0], watch_take(&op->out[i]), heir);
+    }
+}
+
+static void run_start(struct op *op)
+{
+    command_begin(op);
+    if (op->kept)
+        flow_grace(op);
+    process_start(op->state, op, false);
+}
+
+static void run_advance(struct op *op)
+{
+    struct process *process = op->state;
+    if (op->in.fd >= 0 && flow_write(op))
+        watch_close(&op->in);
+    if (command_pump(process, op, process_over(process)))
+        command_finish(process, op, process->exit_code);
+}
+
+static void run_cancel(struct op *op)
+{
+    process_signal(op->state, SIGKILL);
+}
+
+static void run_expire(struct op *op)
+{
+    if (((struct process *)op->state)->running)
+        op->outcome.ending |= ENDING_TIMED_OUT;
+    run_cancel(op);
+}
+
+#define RUN_KIND                                                                                             \
+    .least_strings = 3, .state_size = sizeof(struct process), .is_command = true, .start = run_start,        \
+    .advance = run_advance, .expire = run_expire, .cancel = run_cancel, .clean_up = command_abandon_output
+
+const struct kind exec_kind = {RUN_KIND}, spawn_kind = {RUN_KIND, .background = true};
+
+static void follow_start(struct op *op)
+{
+    struct op *target = op_target(op, false);
+    if (!target)
+        return;
+    flow_attach(op, target, op->request.a, op->request.b);
+    op->status |= STATUS_OPENED;
+    op_wake(target);
+    if (!(op->request.options & OPTION_NO_FOLLOW))
+        return;
+    for (int i = 0; i < 2; i++)
+        op->reader.stop[i] = target->output[i].end;
+    op_finish(op, 0);
+}
+
+/* Once the target's outcome is delivered, there is nothing left to wait for. */
+static void follow_advance(struct op *op)
+{
+    if (!op->held)
+        op_finish(op, 0);
+}
+
+const struct kind follow_kind = {.start = follow_start, .advance = follow_advance};
+
+static void feed_start(struct op *op)
+{
+    struct op *target = op_target(op, false);
+    if (!target)
+        return;
+    bool closing = op->request.options & OPTION_CLOSE, terminal = target->request.options & OPTION_TERMINAL;
+    if (target->in.fd < 0 || (closing && !terminal)) {
+        watch_close(&target->in);
+        op_finish(op, closing ? 0 : EPIPE);
+        return;
+    }
+    int fd = fcntl(target->in.fd, F_DUPFD_CLOEXEC, 0);
+    if (fd < 0)
+        op_finish(op, errno);
+    else
+        watch_open(&op->in, fd, op);
+}
+
+static void feed_advance(struct op *op)
+{
+    if (op->request.options & OPTION_CLOSE) {
+        if (watch_write(&op->in, &(char){CEOF}, 1) >= 0 || errno != EAGAIN)
+            op_finish(op, 0);
+    } else if (flow_write(op) || op->status & STATUS_INPUT_BROKEN) {
+        op_finish(op, op->status & STATUS_INPUT_BROKEN ? EPIPE : 0);
+    }
+}
+
+const struct kind feed_kind = {.start = feed_start, .advance = feed_advance};
+
+static void signal_start(struct op *op)
+{
+    bool closing = op->request.options & OPTION_CLOSE;
+    struct op *target = op_target(op, closing);
+    if (!target)
+        return;
+    if (closing)
+        shell_close(target);
+    else if (!target->done && target->kind != &line_kind)
+        process_signal(target->state, op->request.a);
+    else if (!target->done && op->request.a)
+        line_kind.cancel(target);
+    op_finish(op, 0);
+}
+
+const struct kind signal_kind = {.start = signal_start};
+
+static void resize_start(struct op *op)
+{
+    struct op *target = op_target(op, false);
+    if (!target)
+        return;
+    struct winsize size = {.ws_row = op->request.b >> 16, .ws_col = op->request.b};
+    if (target->request.options & OPTION_TERMINAL) {
+        if (target->in.fd >= 0)
+            ioctl(target->in.fd, TIOCSWINSZ, &size);
+        op_finish(op, 0);
+    } else {
+        op_explain(op, "the process was started without a terminal");
+        op_refuse(op);
+    }
+}
+
+const struct kind resize_kind = {.start = resize_start};
+
+static void list_start(struct op *op)
+{
+    EACH(struct op, other, &all_ops, in_all) {
+        struct process_entry entry = {.number = other->number, .running = !other->done};
+        if (other->kept && other->kind != &shell_kind)
+            flow_output(op, 0, &entry, sizeof entry);
+    }
+    op_finish(op, 0);
+}
+
+const struct kind list_kind = {.start = list_start};
+
+static void kill_all_start(struct op *op)
+{
+    int error = processes_kill_all();
+    if (error)
+        op_explain(op, "A process is stuck in the kernel, and has not ended");
+    op_finish(op, error);
+}
+
+const struct kind kill_all_kind = {.start = kill_all_start};

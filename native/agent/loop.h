@@ -1,0 +1,33 @@
+/* Readiness of descriptors, and time. The agent is one thread, and sleeps only in `loop_wait`. */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+#include <sys/types.h>
+
+struct op;
+
+/* Edge-triggered: a flag stays set until a call on the descriptor would have blocked. */
+struct watch {
+    int fd; /* -1 when closed */
+    bool readable, writable;
+    struct op *op; /* woken by events, unless NULL */
+};
+
+void loop_init(void);
+/* Sets flags and wakes operations. Waits until `deadline`, which may be 0 or UINT64_MAX.
+ * False if there were no events. */
+bool loop_wait(uint64_t deadline);
+/* Milliseconds. The clock stands still while a VM is paused. */
+uint64_t now(void);
+/* Around the pause of a container, whose kernel's clock runs on. */
+void stop_clock(void);
+void start_clock(void);
+
+void watch_open(struct watch *watch, int fd, struct op *op);
+/* Stops watching, and hands over the descriptor. */
+int watch_take(struct watch *watch);
+void watch_close(struct watch *watch);
+/* As read and write. They fail with EAGAIN, and make no call, while the descriptor is not ready. */
+ssize_t watch_read(struct watch *watch, void *data, size_t size);
+ssize_t watch_write(struct watch *watch, const void *data, size_t size);

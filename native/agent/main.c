@@ -1,0 +1,120 @@
+/* The guest agent: the first process of a sandbox. docs/agent.md describes it. */
+#include <err.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <malloc.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/prctl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "channel.h"
+#include "layer.h"
+#include "process.h"
+#include "service.h"
+#include "tripwire.h"
+#include "vm.h"
+
+enum { QUIET_MILLISECONDS = 250 };
+
+static bool in_vm;
+
+static void ping_start(struct op *op)
+{
+    op_finish(op, 0);
+}
+
+const struct kind ping_kind = {.start = ping_start};
+
+static void control_start(struct op *op)
+{
+    bool stop = strcmp(op->strings[0], "stop-clock") == 0;
+    if (stop || strcmp(op->strings[0], "start-clock") == 0) {
+        (stop ? stop_clock : start_clock)();
+        op_finish(op, 0);
+        return;
+    }
+    if (strcmp(op->strings[0], "postpone") == 0 && op->string_count == 2) {
+        ops_postpone((uint32_t)strtoul(op->strings[1], NULL, 10));
+        op_finish(op, 0);
+        return;
+    }
+    if (strcmp(op->strings[0], "background") == 0) {
+        op_explain(op, "%zu", processes_in_background(in_vm));
+        op_finish(op, 0);
+        return;
+    }
+    char reply[MAX_TEXT] = "";
+    int error = in_vm ? vm_control(op->strings, reply, sizeof reply) : EPERM;
+    op_explain(op, "%s", in_vm ? reply : "this is not a VM");
+    op_finish(op, error);
+}
+
+const struct kind control_kind = {.least_strings = 1, .start = control_start};
+
+/* A reaper puts its own descriptors at 0 to 3, so none that it needs may be there already. */
+static void fill_low_descriptors(void)
+{
+    for (int fd = 0; fd <= 3; fd++)
+        if (fcntl(fd, F_GETFD) < 0 && open("/", O_PATH) != fd)
+            err(1, "cannot open /");
+}
+
+static void shield_from_oom_killer(void)
+{
+    int fd = openat(proc_fd, "self/oom_score_adj", O_WRONLY | O_CLOEXEC);
+    if (fd < 0)
+        return;
+    dprintf(fd, "-1000"); /* refused in a container, whose runtime sets it instead */
+    close(fd);
+}
+
+/* After a quiet moment, gives back what the last burst needed: a host runs thousands of idle agents. */
+static void wait_for_work(void)
+{
+    uint64_t deadline = channel_busy() ? 0 : MIN(ops_deadline(), sweeps_deadline());
+    uint64_t rest = deadline ? now() + QUIET_MILLISECONDS : 0;
+    if (deadline > rest) {
+        if (loop_wait(rest))
+            return;
+        channel_rest();
+        forget(scratch, sizeof scratch);
+        malloc_trim(0);
+    }
+    loop_wait(deadline);
+}
+
+int main(int argc, char **argv)
+{
+    /* The host reads the file systems that it may mount with the code that a VM uses for its own. */
+    if (getpid() != 1 && argc == 2 && (!strcmp(argv[1], "layer") || !strcmp(argv[1], "names")))
+        layer_send(!strcmp(argv[1], "layer"));
+    if (getpid() != 1 && argc == 2 && !strcmp(argv[1], "tripwire"))
+        tripwire_serve();
+    bool service = getpid() != 1 && argc == 2 && !strcmp(argv[1], "service");
+    if (getpid() != 1 && !service)
+        errx(2, "this runs only as the first process of a sandbox, or in one as `dsec-agent service`");
+    prctl(PR_SET_DUMPABLE, 0);
+    umask(022);
+    bool listening = !service;
+    if ((in_vm = argc != 3 || strcmp(argv[1], "serve")) && !service)
+        vm_boot();
+    fill_low_descriptors();
+    int fd = service ? service_start() : in_vm ? vm_open_channel(&listening) : atoi(argv[2]);
+    if (fcntl(fd, F_SETFD, FD_CLOEXEC))
+        err(1, "no channel to the host");
+    loop_init();
+    processes_init();
+    shield_from_oom_killer();
+    channel_init(fd, listening);
+    for (;;) {
+        wait_for_work();
+        processes_collect();
+        channel_receive();
+        sweeps_run();
+        ops_run();
+        channel_flush();
+    }
+}
