@@ -1,0 +1,114 @@
+"""Joins this process's standard streams, and its terminal, to a command in a sandbox."""
+
+import contextlib
+import os
+import select
+import signal
+import sys
+import termios
+import threading
+import time
+import tty
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from dsec.cli.node import notice
+from dsec.client.blocking import Process, Sandbox
+from dsec.client.connection import CHUNK
+from dsec.errors import Error
+from dsec.units import format_size
+
+_TIMED_OUT = 124
+
+
+def attach(
+    sandbox: Sandbox, command: Sequence[str], *, interactive: bool, terminal: bool, **options: Any
+) -> int:
+    """Runs the command, and returns the status to exit with. Leaving by an exception kills it."""
+    feeding = interactive or not os.isatty(0)
+    process = sandbox.spawn(
+        command, stdin=feeding or terminal, terminal=_window() if terminal else None, **options
+    )
+    try:
+        with _terminal(process, raw=interactive and os.isatty(0)) if terminal else contextlib.nullcontext():
+            if feeding:
+                threading.Thread(target=_feed, args=[process, interactive and terminal], daemon=True).start()
+            relay(process)
+        result = process.wait(max_output=0)
+    except Error:
+        raise
+    except BaseException:
+        with contextlib.suppress(Error, OSError):
+            process.kill()
+        raise
+    if result.start_error:
+        is_line = result.exit_code == 127 and " " in command[0]
+        notice(result.start_error + "; for a shell's line, write: sh -c 'LINE'" * is_line)
+    if result.oom_killed:
+        notice("the command was killed, because the sandbox ran out of memory")
+    if result.timed_out:
+        notice(f"the command was killed, because it ran for longer than {options['timeout']:g} s")
+    return _TIMED_OUT if result.timed_out else result.exit_code
+
+
+def relay(process: Process, *, follow: bool = True) -> None:
+    for piece in process.output(follow=follow):
+        if piece.skipped:
+            notice(f"{format_size(piece.skipped)} of {piece.stream} were not kept")
+        descriptor, rest = 1 if piece.stream == "stdout" else 2, memoryview(piece.data)
+        while rest:
+            try:
+                rest = rest[os.write(descriptor, rest) :]
+            except BlockingIOError:
+                select.select([], [descriptor], [])
+            except BrokenPipeError:
+                sys.exit(128 + signal.SIGPIPE)
+
+
+def _feed(process: Process, typing: bool) -> None:
+    # Whatever goes wrong here, the main thread sees the command end or the sandbox go.
+    with contextlib.suppress(Error, OSError):
+        while data := _read_stdin():
+            process.write(data)
+        process.close_stdin()
+        while typing:  # on a terminal the end is one Ctrl-D, which a shell that is not yet reading loses
+            time.sleep(1)
+            process.close_stdin()
+
+
+def _read_stdin() -> bytes:
+    while True:
+        try:
+            return os.read(0, CHUNK)
+        except BlockingIOError:
+            select.select([0], [], [])
+        except OSError:
+            return b""
+
+
+def _window() -> tuple[int, int]:
+    for descriptor in (1, 0, 2):
+        with contextlib.suppress(OSError):
+            columns, rows = os.get_terminal_size(descriptor)
+            if columns and rows:
+                return rows, columns
+    return 24, 80
+
+
+@contextlib.contextmanager
+def _terminal(process: Process, *, raw: bool) -> Iterator[None]:
+    def resize(*_signal: object) -> None:
+        with contextlib.suppress(Error, OSError):
+            process.resize(*_window())
+
+    with contextlib.ExitStack() as undo:
+        undo.callback(signal.signal, signal.SIGWINCH, signal.signal(signal.SIGWINCH, resize))
+        if raw:
+            undo.callback(_restore, termios.tcgetattr(0))
+            tty.setraw(0, termios.TCSANOW)
+        yield
+
+
+def _restore(settings: list[Any]) -> None:
+    with contextlib.suppress(termios.error):  # the terminal may have hung up
+        termios.tcsetattr(0, termios.TCSADRAIN, settings)

@@ -1,0 +1,79 @@
+"""The command's way to its node. It needs a few requests that the SDK does not offer."""
+
+import contextlib
+import os
+import threading
+from typing import TypeVar
+
+import click
+from click.shell_completion import CompletionItem
+
+from dsec.client.blocking import Sandbox
+from dsec.client.client import find
+from dsec.client.connection import Broken
+from dsec.client.runtime import Blocking, finish
+from dsec.client.sandbox import AsyncSandbox
+from dsec.client.session import Frames, OnProgress, Session
+from dsec.commandline import printable
+from dsec.errors import Error
+from dsec.wire import codec, endpoints
+from dsec.wire.endpoints import Endpoint
+from dsec.wire.models import SandboxInfo
+
+In = TypeVar("In")
+Out = TypeVar("Out")
+
+FAILURE = 125
+"""The exit status when dsec itself fails."""
+
+
+def notice(message: str) -> None:
+    click.echo(f"dsec-vm: {message}", err=True)
+
+
+class Node:
+    def __init__(self) -> None:
+        self.session = Session(None, None, None, Blocking())
+
+    def ask(
+        self, endpoint: Endpoint[In, Out], request: In, *path: str, progress: OnProgress | None = None
+    ) -> Out:
+        return finish(self.session.call(endpoint, request, *path, progress=progress))
+
+    def find(self, prefix: str) -> SandboxInfo:
+        return finish(find(self.session, prefix))
+
+    def handle(self, info: SandboxInfo) -> Sandbox:
+        return Sandbox(AsyncSandbox(self.session, info))
+
+    def hold(self) -> str:
+        """The name of a new hold, which lapses when this process ends."""
+        name = os.urandom(16).hex()
+
+        async def open_hold() -> Frames:
+            return await Frames.open(self.session, endpoints.HOLD, None, name)
+
+        opened = [finish(self.session.persist(open_hold, start=True))]
+
+        async def stay() -> None:
+            with contextlib.closing(opened.pop() if opened else await open_hold()) as frames:
+                await frames.next()
+
+        def keep() -> None:
+            with contextlib.suppress(Error):  # the main thread meets it too, and tells
+                finish(self.session.persist(stay))
+
+        threading.Thread(target=keep, daemon=True).start()
+        return name
+
+
+def complete_id(_context: click.Context, _parameter: click.Parameter, start: str) -> list[CompletionItem]:
+    """Neither starts a node nor waits long for one."""
+    try:
+        _, data = finish(Node().session.pool.ask("GET", endpoints.LIST.path, 2))
+        infos = codec.decode(data, list[SandboxInfo])
+    except (Broken, Error, ValueError):
+        return []
+    return [
+        CompletionItem(info.id, help=printable(info.image)) for info in infos if info.id.startswith(start)
+    ]

@@ -1,0 +1,150 @@
+"""`dsec-vm run` and `dsec-vm exec`."""
+
+import contextlib
+import os
+from collections.abc import Callable
+from typing import Any, get_args
+
+import click
+
+from dsec.cli.attach import attach
+from dsec.cli.node import Node, complete_id, notice
+from dsec.cli.progress import show_progress
+from dsec.cli.screen import keeping_last_screen
+from dsec.client.client import request_for
+from dsec.commandline import parsed_by
+from dsec.errors import InvalidSpec
+from dsec.spec import BackendName, Spec
+from dsec.units import parse_duration
+from dsec.wire import endpoints
+
+_HELD_TTL = "3650d"
+_DOCKERS_OPTIONS = {
+    ("--rm",): "Without -d, a sandbox is always removed.",
+    ("-v", "--volume", "--mount"): "Bring files in with --layer, or with `dsec-vm cp`.",
+    ("-p", "--publish"): "Nothing can connect in; the SDK's `connect` reaches a port.",
+    ("--network", "--net"): "--allow says what a sandbox may reach.",
+    ("--name",): "A sandbox goes by any start of its id.",
+    ("--entrypoint",): "A COMMAND runs without the image's entrypoint.",
+}
+
+
+class _EndsInCommand(click.Command):
+    """Options may come after the first argument, up to a `--`. Or the command may start right there."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        try:
+            ctx.allow_interspersed_args = False
+            command = self.make_parser(ctx).parse_args(list(args))[0].get("command")
+            ctx.allow_interspersed_args = isinstance(command, tuple) and "".join(command[:1]).startswith("-")
+            return super().parse_args(ctx, args)
+        except click.NoSuchOption as error:
+            for names, advice in _DOCKERS_OPTIONS.items():
+                if error.option_name in names:
+                    ctx.fail(f"No such option {error.option_name!r}. {advice}")
+            raise
+
+
+def _variables(
+    _context: click.Context, _option: click.Parameter, settings: tuple[str, ...]
+) -> dict[str, str]:
+    pairs = (setting.partition("=") for setting in settings)
+    return {
+        name: value if equals else os.environ[name]
+        for name, equals, value in pairs
+        if equals or name in os.environ
+    }
+
+
+def _command_options(function: Callable[..., int]) -> Callable[..., int]:
+    for option in (
+        click.option(
+            "--timeout",
+            metavar="TIME",
+            callback=parsed_by(parse_duration),
+            help="Kill the command after this long, and exit with 124.",
+        ),
+        click.option("-t", "--tty", "terminal", is_flag=True, help="Give the command a terminal."),
+        click.option("-i", "--interactive", is_flag=True, help="Pass stdin on even if it is a terminal."),
+        click.option("-u", "--user", metavar="USER", help="A name or a number."),
+        click.option("-w", "--workdir", metavar="DIR", help="The directory to run in."),
+        click.option(
+            "-e",
+            "--env",
+            multiple=True,
+            metavar="K=V",
+            callback=_variables,
+            help="Set a variable. K alone passes on your own.",
+        ),
+    ):
+        function = option(function)
+    return function
+
+
+@click.command(cls=_EndsInCommand)
+@click.option("--backend", type=click.Choice(get_args(BackendName)), help="Default: DSEC_BACKEND, else a VM.")
+@click.option("--cpus", type=float, metavar="N", help="May be a fraction. Default: 1.")
+@click.option("--memory", metavar="SIZE", help="Such as 512M. Default: 1G.")
+@click.option("--disk", metavar="SIZE", help="How much it may write. Default: 10G.")
+@click.option("--layer", "layers", multiple=True, metavar="NAME", help="Stack an image above IMAGE.")
+@click.option("--allow", multiple=True, metavar="HOST", help="Let it reach a host, *.domain or CIDR, or '*'.")
+@click.option("-d", "--detach", is_flag=True, help="Print the sandbox's id, and leave it running.")
+@_command_options
+@click.argument("image")
+@click.argument("command", nargs=-1)
+def run(
+    image: str,
+    command: tuple[str, ...],
+    *,
+    detach: bool,
+    interactive: bool,
+    terminal: bool,
+    timeout: float | None,
+    **fields: Any,
+) -> int:
+    """Run a command, or the image's own, in a new sandbox.
+
+    IMAGE is a name from `dsec-fs ls`, a built-in one such as dsec/base, or one in a registry. The sandbox has no
+    network without --allow.
+
+    The exit status is the command's. 124 is a time-out, and 125 a failure of dsec itself.
+    """
+    if detach and (interactive or terminal):
+        raise click.UsageError("-d cannot go with -i or -t; use `dsec-vm exec -it ID` afterwards.")
+    if detach:
+        spec = Spec(image, entrypoint=() if command else None, command=command, ttl=timeout, **fields)
+    else:
+        spec = Spec(image, ttl=_HELD_TTL, **fields)
+    node = Node()
+    request = request_for(node.session, spec, None if detach else node.hold())
+    with keeping_last_screen(), show_progress(image) as progress:
+        info = node.ask(endpoints.CREATE, request, progress=progress)
+    with contextlib.ExitStack() as stack:
+        sandbox = stack.enter_context(node.handle(info))
+        if info.notice:
+            notice(info.notice)
+        if detach:
+            if command and info.service is not None:
+                with contextlib.suppress(TimeoutError):
+                    if (result := sandbox.process(info.service).wait(0, max_output=0)).start_error:
+                        notice(result.start_error)
+                        return result.exit_code
+            click.echo(info.id)
+            stack.pop_all()
+            return 0
+        if not (command := command or info.image_command):
+            raise InvalidSpec(f"{image} names no command of its own; give one after `--`")
+        return attach(sandbox, command, interactive=interactive, terminal=terminal, timeout=timeout)
+
+
+@click.command("exec", cls=_EndsInCommand)
+@_command_options
+@click.argument("id", shell_complete=complete_id)
+@click.argument("command", nargs=-1, required=True)
+def exec_(id: str, command: tuple[str, ...], workdir: str | None, **options: Any) -> int:
+    """Run a command in a sandbox that is there.
+
+    ID is any start of an id from `dsec-vm ps`. The exit status is as for `run`.
+    """
+    node = Node()
+    return attach(node.handle(node.find(id)), command, cwd=workdir, **options)

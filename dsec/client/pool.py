@@ -1,0 +1,185 @@
+"""The connections to one node, and the judgement that it has stopped answering.
+
+A request may rightly take hours, so silence on its connection proves nothing. Once the whole node has
+been silent for a while, one waiter pings it on a new connection, on behalf of all.
+"""
+
+import contextlib
+import functools
+import math
+import os
+import socket
+import time
+import urllib.parse
+from collections.abc import Awaitable, Callable
+
+from dsec.client import local
+from dsec.client.connection import Connection, Refused, Wait
+from dsec.client.runtime import Runtime
+from dsec.errors import InvalidSpec, NoCapacity, Unreachable
+from dsec.home import Home
+from dsec.wire import endpoints
+from dsec.wire.access import PROJECT_HEADER, TOKEN_PREFIX
+
+_PORTS = {"http": 80, "https": 443}
+_MAX_IDLE = 256
+_GLANCE_SECONDS = 0.2
+
+# Shares of the client's time-out. A waiter gives up within TICK + QUIET + PING + TICK, which is all of it.
+_TICK, _QUIET, _PING = 0.1, 0.2, 0.6
+
+
+class Pool:
+    def __init__(
+        self, place: Home | str, token: str | None, runtime: Runtime, timeout: float, ca: str | None = None
+    ) -> None:
+        """`ca` is a file of the authorities that an https node's certificate may come from, or else `DSEC_CA`."""
+        self.home = place if isinstance(place, Home) else None
+        self.name = str(place.socket) if isinstance(place, Home) else place
+        self.heard = -math.inf
+        """When the node last answered anything."""
+        self._tcp = None if isinstance(place, Home) else _host_and_port(place)
+        self._ca = ca or os.environ.get("DSEC_CA") or None
+        # A node's own DSEC_TOKEN is for its TCP port. On the socket, only a stored token means something.
+        self._token = token if token and (self._tcp or token.startswith(TOKEN_PREFIX)) else None
+        self._root_token: str | None = None
+        self._project = os.environ.get("DSEC_PROJECT", "").strip()
+        if not (self._project.isascii() and self._project.isprintable()):
+            raise InvalidSpec(f"DSEC_PROJECT: {self._project!r} is not the name of a project")
+        self._runtime = runtime
+        self._timeout = timeout
+        self._idle: list[Connection] = []
+        self._pid = os.getpid()
+        self._pinging_until = self._given_up = -math.inf
+
+    def headers(self, token: str | None = None) -> list[tuple[str, str]]:
+        headers = [("Host", "localhost" if self.home else urllib.parse.urlsplit(self.name).netloc)]
+        if token := token or self._token or self._root_token:
+            headers.append(("Authorization", f"Bearer {token}"))
+        if self._project:
+            headers.append((PROJECT_HEADER, self._project))
+        return headers
+
+    async def take(self) -> Connection:
+        if self._pid != os.getpid():  # those of before a fork are the parent's
+            self._pid = os.getpid()
+            self.close()
+        with contextlib.suppress(IndexError):
+            while not (idle := self._idle.pop()).is_fresh():
+                idle.close()
+            return idle
+        connection = await self._open(self._until(time.monotonic() + self._timeout * _PING))
+        connection.wait = self.wait
+        return connection
+
+    def give_back(self, connection: Connection) -> None:
+        self.heard = time.monotonic()
+        if len(self._idle) < _MAX_IDLE and connection.recycle():
+            connection.wait = self.wait
+            self._idle.append(connection)
+        else:
+            connection.close()
+
+    def close(self) -> None:
+        with contextlib.suppress(IndexError):
+            while True:
+                self._idle.pop().close()
+
+    async def _open(self, wait: Wait) -> Connection:
+        if self.home:
+            with local.socket_address(self.home) as address:
+                connection = await Connection.open(socket.AF_UNIX, address, self._runtime, wait)
+            # A node writes it before it listens, and only root can read it.
+            with contextlib.suppress(OSError):
+                self._root_token = local.root_token_path(self.home).read_text()
+            return connection
+        if not self.name.lower().startswith("https:"):
+            return await self._open_tcp(wait)
+        from dsec.client import tls  # ssl is slow to import
+
+        assert self._tcp
+        context = tls.client_context(self._ca)
+        return await tls.secure(await self._open_tcp(wait), context, self._tcp[0])
+
+    async def _open_tcp(self, wait: Wait) -> Connection:
+        assert self._tcp
+        resolve = functools.partial(socket.getaddrinfo, *self._tcp, type=socket.SOCK_STREAM)
+        try:
+            *others, last = await self._runtime.offload(resolve, abandon=True)
+        except socket.gaierror as error:
+            raise Refused(error.strerror) from None
+        for family, _, _, _, other in others:
+            try:
+                return await Connection.open(family, other, self._runtime, wait)
+            except Refused:
+                continue
+        return await Connection.open(last[0], last[4], self._runtime, wait)
+
+    def _silence(self) -> Unreachable:
+        return Unreachable(f"the node at {self.name} has stopped answering (time-out {self._timeout:g} s)")
+
+    def _until(self, deadline: float) -> Wait:
+        async def wait(sock: socket.socket, writing: bool) -> None:
+            # A second look, because the time may have gone to a stall of this process.
+            for seconds in (max(deadline - time.monotonic(), 0), self._timeout * _TICK / 10):
+                if await self._runtime.ready(sock, writing, seconds):
+                    return
+            raise self._silence()
+
+        return wait
+
+    async def ask(self, method: str, path: str, seconds: float) -> tuple[int, bytearray]:
+        """One small request on a connection of its own, answered within the time or not at all."""
+        connection = await self._open(self._until(time.monotonic() + seconds))
+        try:
+            await connection.request(method, path, self.headers())
+            answer = await connection.status(), await connection.read_all()
+        finally:
+            connection.close()
+        self.heard = time.monotonic()
+        return answer
+
+    async def wait(
+        self, sock: socket.socket, writing: bool, glance: Callable[[], Awaitable[None]] | None = None
+    ) -> None:
+        """Waits for as long as the node lives. `glance` is called now and then meanwhile."""
+        start = time.monotonic()
+        tick = min(self._timeout * _TICK, _GLANCE_SECONDS if glance else math.inf)
+        while not await self._runtime.ready(sock, writing, tick):
+            now = time.monotonic()
+            if self._given_up > max(start, self.heard):
+                raise self._silence()
+            if glance:
+                await self._probe(glance)
+            elif now - self.heard > self._timeout * _QUIET and now > self._pinging_until:
+                await self._probe(self._ping)
+
+    async def look(self, path: str) -> tuple[int, bytearray]:
+        return await self.ask("GET", path, self._timeout * _PING)
+
+    async def _ping(self) -> None:
+        await self.look(endpoints.NODE.path)
+
+    async def _probe(self, ask: Callable[[], Awaitable[None]]) -> None:
+        self._pinging_until = time.monotonic() + self._timeout * (_PING + _TICK)
+        try:
+            await ask()
+        except Unreachable:
+            self._given_up = time.monotonic()
+            raise
+        except NoCapacity:
+            pass  # no descriptor to spare, which says nothing of the node
+        finally:
+            self._pinging_until = -math.inf
+
+
+def _host_and_port(url: str) -> tuple[str, int]:
+    if "@" in url:
+        raise InvalidSpec("url: it cannot hold a user or a password; give the token as DSEC_TOKEN or `token`")
+    try:
+        parts = urllib.parse.urlsplit(url)
+        if parts.scheme in _PORTS and parts.hostname and url.isascii() and not parts.path.strip("/"):
+            return parts.hostname, parts.port or _PORTS[parts.scheme]
+    except ValueError:
+        pass
+    raise InvalidSpec(f"url: {url!r} is not of the form http://HOST:PORT or https://HOST:PORT")

@@ -1,0 +1,35 @@
+"""The names that `dsec` loads on first use."""
+
+from dsec.calls import CallFailed
+from dsec.client.blocking import Client, Job, Port, Process, Sandbox, Shell
+from dsec.client.client import AsyncClient
+from dsec.client.job import AsyncJob
+from dsec.client.port import AsyncPort
+from dsec.client.process import AsyncProcess, AsyncShell, Output
+from dsec.client.sandbox import AsyncSandbox
+from dsec.trajectory import Step, Trajectory
+from dsec.wire.log import Payload
+from dsec.wire.models import SandboxInfo
+from dsec.wire.rollouts import JobInfo
+
+__all__ = [
+    "AsyncClient",
+    "AsyncJob",
+    "AsyncPort",
+    "AsyncProcess",
+    "AsyncSandbox",
+    "AsyncShell",
+    "CallFailed",
+    "Client",
+    "Job",
+    "JobInfo",
+    "Output",
+    "Payload",
+    "Port",
+    "Process",
+    "Sandbox",
+    "SandboxInfo",
+    "Shell",
+    "Step",
+    "Trajectory",
+]

@@ -1,0 +1,27 @@
+"""The screen, input and console of a sandbox."""
+
+from typing import Any
+
+from dsec.client.script import Script
+from dsec.controls import Controls
+from dsec.wire import endpoints, screen
+from dsec.wire.endpoints import Endpoint
+
+_ROUTES: dict[type, Endpoint[Any, None]] = {endpoint.request: endpoint for endpoint in screen.INPUTS.values()}
+
+
+class AsyncScreen(Controls):
+    """All but `console` are for a VM that boots a disk, and need nothing in it."""
+
+    _script: Script
+
+    async def screenshot(self) -> bytes:
+        """The screen as a PNG."""
+        return await self._script.call(screen.SCREENSHOT, None)
+
+    async def console(self) -> str:
+        """The end of what its kernel and its serial port have printed."""
+        return await self._script.call(endpoints.CONSOLE, None)
+
+    async def _give_input(self, request: screen.Input) -> None:
+        await self._script.call(_ROUTES[type(request)], request)

@@ -1,0 +1,288 @@
+"""Requests that survive a lost connection and a restart of the node, and never run twice.
+
+Several URLs are nodes of one cluster. Requests go to one of them until it fails, and then to the next.
+"""
+
+import contextlib
+import functools
+import math
+import os
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, TypeVar
+
+from dsec.client import local
+from dsec.client.connection import Broken, Connection, Refused
+from dsec.client.pool import Pool
+from dsec.client.reprieve import Kill
+from dsec.client.runtime import Runtime
+from dsec.errors import Error, InvalidSpec, SandboxLost, Unreachable
+from dsec.home import Home
+from dsec.units import Duration, parse_duration
+from dsec.wire import codec, endpoints
+from dsec.wire.cluster import AGAIN, FIRST_HEADER
+from dsec.wire.codec import FRAME_HEADER, Frame, Problem
+from dsec.wire.endpoints import Endpoint
+from dsec.wire.models import Progress
+
+T = TypeVar("T")
+In = TypeVar("In")
+Out = TypeVar("Out")
+
+OnProgress = Callable[[str, int, int | None], None]
+"""Is told the stage of an import, how much of it is done, and of how much if that is known."""
+
+Body = Callable[[], contextlib.AbstractContextManager[Callable[[], Awaitable[bytes]]]]
+"""Opens a streamed body from its start. It is called again for each attempt."""
+
+_TIMEOUT = 30
+_MAX_BREAKS = 20
+_CANCEL_SECONDS = 5
+_SHARE = 1 / 3
+"""Of the time-out, how long one node may be silent when there is another to try."""
+
+
+class _Again(Refused):
+    """The node that was asked could not pass the request on."""
+
+
+class Session:
+    def __init__(
+        self,
+        url: str | Sequence[str] | None,
+        token: str | None,
+        timeout: Duration | None,
+        runtime: Runtime,
+        ca: str | None = None,
+    ) -> None:
+        url = url or os.environ.get("DSEC_URL", "")
+        urls = [part.strip() for part in (url.split(",") if isinstance(url, str) else url) if part.strip()]
+        token = (token or os.environ.get("DSEC_TOKEN", "")).strip()
+        if not (token.isascii() and token.isprintable()):
+            raise InvalidSpec("token: it holds a character that no token has")
+        if not (timeout := parse_duration(_TIMEOUT if timeout is None else timeout, "timeout")):
+            raise InvalidSpec("timeout: must be longer than 0 s")
+        self.runtime = runtime
+        self._timeout = timeout
+        each = timeout * _SHARE if len(urls) > 1 else timeout
+        self._pools = [
+            Pool(url if "://" in url else f"http://{url}", token, runtime, each, ca) for url in urls
+        ]
+        self.pool = self._pools[0] if urls else Pool(Home.at(), token, runtime, timeout)
+
+    def close(self) -> None:
+        for pool in self._pools or [self.pool]:
+            pool.close()
+
+    async def call(
+        self,
+        endpoint: Endpoint[In, Out],
+        request: In,
+        *path: object,
+        body: Body | None = None,
+        progress: OnProgress | None = None,
+        headers: Sequence[tuple[str, str]] = (),
+        spare: Callable[[BaseException, Kill], bool] | None = None,
+    ) -> Out:
+        """Makes a request and returns its answer. A caller that is cancelled takes its operation along.
+
+        That is left to `spare`, if it returns true.
+        """
+        begun = time.time()
+        # Keys that rise keep the node's index of them cheap to add to.
+        key = f"{int(begun):09x}{os.urandom(12).hex()}" if endpoint.once else None
+        target, fields, payload = prepare(endpoint, request, path)
+        fields += headers
+        if key:
+            fields.append((endpoints.KEY_HEADER, key))
+        subject, sent = endpoints.PROGRESS.target(key), False
+        if key and "{sandbox}" in endpoint.path:  # by which any node finds the operation
+            subject += f"?{codec.encode_query({'sandbox': path[0]})}"
+
+        async def attempt() -> tuple[int, bytearray]:
+            nonlocal sent
+            pool = self.pool
+            connection = await pool.take()
+            try:
+                turn = [(FIRST_HEADER, "1")] if key and not path else []
+                if sent:
+                    turn = [(endpoints.AGE_HEADER, str(int(abs(time.time() - begun))))]
+                sent = True
+                with body() if body else contextlib.nullcontext(payload) as content:
+                    await connection.request(endpoint.method, target, pool.headers() + fields + turn, content)
+                if progress:
+                    glance = functools.partial(self._report, pool, subject, progress)
+                    connection.wait = functools.partial(pool.wait, glance=glance)
+                answer = await connection.status(), await connection.read_all()
+            except BaseException:
+                connection.close()
+                raise
+            pool.give_back(connection)
+            if answer[0] == AGAIN:
+                raise self.failure(*answer)
+            return answer
+
+        try:
+            status, data = await self.persist(attempt, start=not path)
+        except BaseException as error:
+            if key and sent and not isinstance(error, Unreachable | SandboxLost | GeneratorExit):
+                kill = functools.partial(self._cancel, subject)
+                if not (spare and spare(error, kill)):
+                    await kill()
+            raise
+        if status != 200:
+            raise self.failure(status, data)
+        try:
+            return codec.decode(data, endpoint.answer)
+        except ValueError as error:
+            raise Error(f"the answer from {self.pool.name} is not that of a dsec node ({error})") from None
+
+    async def _report(self, pool: Pool, operation: str, progress: OnProgress) -> None:
+        status, data = await pool.look(operation)
+        if status == 200 and (now := codec.decode(data, Progress)).stage:
+            progress(now.stage, now.done, now.total)
+
+    async def _cancel(self, operation: str) -> None:
+        with self.runtime.shielded(), contextlib.suppress(Broken, Error):
+            seconds = min(_CANCEL_SECONDS, self._timeout)
+            await self.pool.ask(endpoints.CANCEL.method, operation, seconds)
+
+    def failure(self, status: int, data: bytes | bytearray) -> Error | OSError | Broken:
+        """To be raised in an attempt of `persist`."""
+        try:
+            problem = codec.decode(data, Problem)
+            return _Again(problem.message) if status == AGAIN else problem.exception()
+        except ValueError:
+            kind = _Again if status == AGAIN else Unreachable if status in (503, 504) else Error
+            return kind(f"{self.pool.name} answered with HTTP status {status}, and not as a dsec node does")
+
+    async def persist(self, attempt: Callable[[], Awaitable[T]], *, start: bool = False) -> T:
+        """Repeats an attempt while connections fail. With `start`, it may start a node that was stopped."""
+        deadline, failures, breaks, silences = math.inf, 0, 0, 0
+        while True:
+            pool, began = self.pool, time.monotonic()
+            try:
+                return await attempt()
+            except Broken as error:
+                reason, refused, answered = str(error), isinstance(error, Refused), isinstance(error, _Again)
+            except Unreachable:
+                self._pass_over(pool)
+                if (silences := silences + 1) >= min(len(self._pools), round(1 / _SHARE)):
+                    raise
+                continue
+            now = time.monotonic()
+            if not answered:
+                pool.close()
+            self._pass_over(pool)
+            deadline = min(deadline, now + self._timeout) if refused else now + self._timeout
+            if now - began > self._timeout:  # it did its work for a good while
+                failures = breaks = 0
+            failures, breaks = failures + 1, breaks + (not refused)
+            hopeless = now > deadline or breaks > _MAX_BREAKS
+            never = all(each.heard == -math.inf for each in self._pools)
+            if refused and not (pool.home or breaks or answered) and never:
+                # A node that has never answered is not restarting. It is the wrong one.
+                hopeless = failures + silences >= len(self._pools)
+            if hopeless and answered:
+                raise Unreachable(reason)
+            if hopeless:
+                names = ", ".join(each.name for each in self._pools or [pool])
+                raise Unreachable(f"no node answers at {names}: {reason}")
+            if refused and pool.home and not answered:
+                await self._revive(pool.home, start=start and not breaks)
+                deadline += time.monotonic() - now
+            if failures > max(len(self._pools), 1) or answered:
+                await self.runtime.sleep(min(0.01 * 2 ** min(failures, 6), self._timeout / _MAX_BREAKS))
+
+    def _pass_over(self, pool: Pool) -> None:
+        """Of the requests that fail on one node, only the first moves the session on."""
+        if self._pools and self.pool is pool:
+            self.pool = self._pools[(self._pools.index(pool) + 1) % len(self._pools)]
+
+    async def _revive(self, home: Home, *, start: bool) -> None:
+        local.check_access(home)
+        # Only `dsec-sched stop` removes the socket. A node that crashed or is restarting leaves it.
+        if not home.socket.exists():
+            if not start:
+                raise SandboxLost("the node was stopped, and its sandboxes with it")
+        elif self.pool.heard != -math.inf and not local.can_start():
+            return
+        await self.runtime.offload(functools.partial(local.start_node, home), abandon=True)
+
+
+def prepare(
+    endpoint: Endpoint[In, Any], request: In, path: Sequence[object]
+) -> tuple[str, list[tuple[str, str]], bytes]:
+    """The target, the headers and the body of a request."""
+    try:
+        target = endpoint.target(*path)
+        if request is None:
+            return target, [], b""
+        if endpoint.method != "POST":
+            return f"{target}?{codec.encode_query(request)}", [], b""
+        payload = codec.encode(request)
+    except (TypeError, ValueError) as error:
+        raise InvalidSpec(f"cannot be sent: {error}") from None
+    if len(payload) > codec.MAX_REQUEST:
+        raise InvalidSpec(f"the request is larger than the limit of {codec.MAX_REQUEST >> 20} MiB")
+    return target, [("Content-Type", "application/json")], payload
+
+
+class Frames:
+    """A streamed answer, on a connection of its own."""
+
+    def __init__(self, pool: Pool, connection: Connection) -> None:
+        self._pool = pool
+        self._connection: Connection | None = connection
+        self._buffer = bytearray()
+
+    @classmethod
+    async def open(
+        cls,
+        session: Session,
+        endpoint: Endpoint[In, Any],
+        request: In,
+        *path: object,
+        headers: Sequence[tuple[str, str]] = (),
+    ) -> "Frames":
+        target, fields, payload = prepare(endpoint, request, path)
+        pool = session.pool
+        connection = await pool.take()
+        try:
+            await connection.request(endpoint.method, target, [*pool.headers(), *fields, *headers], payload)
+            if (status := await connection.status()) != 200:
+                raise session.failure(status, await connection.read_all())
+        except BaseException:
+            connection.close()
+            raise
+        pool.heard = time.monotonic()
+        return cls(pool, connection)
+
+    async def next(self) -> tuple[Frame, bytes]:
+        """The next frame. Nothing is lost if this is cancelled. A `PROBLEM` is raised."""
+        assert self._connection
+        while (frame := self._whole_frame()) is None:
+            if not (piece := await self._connection.read_some()):
+                raise Broken("the answer ended early")
+            self._buffer += piece
+        if frame[0] is Frame.PROBLEM:
+            raise codec.decode(frame[1], Problem).exception()
+        if frame[0] is Frame.END:
+            await self._connection.read_all()
+            self._pool.give_back(self._connection)
+            self._connection = None
+        return frame
+
+    def _whole_frame(self) -> tuple[Frame, bytes] | None:
+        if len(self._buffer) < FRAME_HEADER.size:
+            return None
+        kind, size = FRAME_HEADER.unpack_from(self._buffer)
+        if len(self._buffer) < (end := FRAME_HEADER.size + size):
+            return None
+        payload = bytes(memoryview(self._buffer)[FRAME_HEADER.size : end])
+        del self._buffer[:end]
+        return Frame(kind), payload
+
+    def close(self) -> None:
+        if self._connection:
+            self._connection.close()

@@ -1,0 +1,86 @@
+"""From what a task asks for to a running sandbox."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import anyio
+
+import dsec
+
+
+@dataclasses.dataclass(frozen=True)
+class Dockerfile:
+    directory: Path
+    file: str | None = None
+    args: tuple[tuple[str, str], ...] = ()
+    target: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Blueprint:
+    source: str | Dockerfile
+    fields: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    """Those of `dsec.Spec`."""
+
+    def with_fields(self, **fields: Any) -> "Blueprint":
+        return Blueprint(self.source, {**self.fields, **given(fields)})
+
+    def spec(self, image: str = "unbuilt") -> dsec.Spec:
+        """A container, unless a field or `DSEC_BACKEND` says otherwise. Raises `dsec.InvalidSpec`."""
+        fields: dict[str, Any] = {"isolation": "container", **given(self.fields)}
+        return dsec.Spec(self.source if isinstance(self.source, str) else image, **fields)
+
+
+def given(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+@dataclasses.dataclass
+class _Builds:
+    turn: anyio.Lock = dataclasses.field(default_factory=anyio.Lock)
+    count: int = 0
+    image: str = ""
+    forced: bool = False
+    settled: bool = False
+
+
+_builds: dict[Dockerfile, _Builds] = {}
+
+
+def unsettle() -> None:
+    for builds in _builds.values():
+        builds.settled = False
+
+
+async def prepare(
+    client: dsec.AsyncClient,
+    blueprint: Blueprint,
+    allow: Sequence[str] = ("*",),
+    *,
+    force: bool = False,
+    settle: bool = False,
+) -> dsec.Spec:
+    """Builds the image, if need be. Those who ask at once share one build, and `force` holds once a process.
+
+    With `settle`, the files are not looked at again until `unsettle`.
+    """
+    if isinstance(source := blueprint.source, str):
+        return blueprint.spec()
+    builds = _builds.setdefault(source, _Builds())
+    before = builds.count
+    async with builds.turn:
+        if (force := force and not builds.forced) or (builds.count == before and not builds.settled):
+            builds.image = await client.build(
+                source.directory,
+                dockerfile=source.file,
+                args=dict(source.args),
+                target=source.target,
+                allow=allow,
+                cache=not force,
+            )
+            builds.count += 1
+            builds.forced |= force
+            builds.settled = settle
+        return blueprint.spec(builds.image)

@@ -1,0 +1,119 @@
+"""`mini --environment-class dsec.integrations.mini_swe_agent.DsecEnvironment`
+
+Run as a program, this is `mini-extra swebench` with dsec in the place of Docker.
+"""
+
+import os
+import weakref
+from typing import Any, Literal
+
+from minisweagent.exceptions import Submitted
+from pydantic import BaseModel
+
+import dsec
+from dsec.integrations._blueprint import Blueprint
+
+__all__ = ["DsecEnvironment", "DsecEnvironmentConfig"]
+
+_SUBMIT = "COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"
+_OF_SPEC = {"layers", "backend", "isolation", "cpus", "memory", "disk", "user", "allow", "priority"}
+_UNAME = {"system": "Linux", "node": "", "release": "", "version": "", "machine": "x86_64"}
+
+
+class DsecEnvironmentConfig(BaseModel, extra="forbid"):
+    """Those settings of the Docker environment that a sandbox has, and then fields of `dsec.Spec`."""
+
+    image: str
+    cwd: str | None = None
+    env: dict[str, str] = {}
+    forward_env: list[str] = []
+    timeout: float = 30
+    container_timeout: str = "2h"
+    interpreter: list[str] = ["bash", "-lc"]
+
+    layers: list[str] = []
+    backend: Literal["container", "microvm", "fullvm"] | None = None
+    isolation: Literal["container", "vm"] | None = None
+    cpus: float = 1
+    memory: str | int = "4G"
+    disk: str | int = "10G"
+    user: str | int | None = None
+    allow: list[str] = ["*"]
+    priority: int = 0
+
+
+class DsecEnvironment:
+    """A failure of dsec is raised, and ends the run. The model is shown only what its commands did."""
+
+    def __init__(self, **settings: Any) -> None:
+        self.config = config = DsecEnvironmentConfig(**settings)
+        blueprint = Blueprint(config.image, config.model_dump(include=_OF_SPEC)).with_fields(
+            env={name: os.environ[name] for name in config.forward_env if name in os.environ} | config.env,
+            workdir=config.cwd,
+            ttl=config.container_timeout,
+            labels={"harness": "mini-swe-agent"},
+        )
+        client = dsec.Client()
+        self.sandbox = client.create(blueprint.spec())
+        # mini-swe-agent never calls `cleanup`. This also runs when Python exits.
+        self._finalizer = weakref.finalize(self, _close, client, self.sandbox)
+
+    def execute(
+        self, action: dict[str, Any], cwd: str = "", *, timeout: float | None = None
+    ) -> dict[str, Any]:
+        command, timeout = (
+            [*self.config.interpreter, action.get("command", "")],
+            timeout or self.config.timeout,
+        )
+        try:
+            result = self.sandbox.exec(command, cwd=cwd or None, timeout=timeout, stderr=dsec.STDOUT)
+        except dsec.InvalidSpec as error:  # such as a NUL in what the model wrote
+            return _failure("", "ValueError", str(error))
+        if result.timed_out:
+            return _failure(result.text, "TimeoutExpired", f"it timed out after {timeout:g} seconds")
+        output = result.start_error or result.text
+        first, _, rest = output.lstrip().partition("\n")
+        if first.strip() == _SUBMIT and result.exit_code == 0:
+            raise Submitted(
+                {"role": "exit", "content": rest, "extra": {"exit_status": "Submitted", "submission": rest}}
+            )
+        return {"output": output, "returncode": result.exit_code, "exception_info": ""}
+
+    def get_template_vars(self, **more: Any) -> dict[str, Any]:
+        return {**self.config.model_dump(), **_UNAME, **more}
+
+    def serialize(self) -> dict[str, Any]:
+        kind = f"{type(self).__module__}.{type(self).__name__}"
+        return {
+            "info": {"config": {"environment": self.config.model_dump(mode="json"), "environment_type": kind}}
+        }
+
+    def cleanup(self) -> None:
+        self._finalizer()
+
+
+def _close(client: dsec.Client, sandbox: dsec.Sandbox) -> None:
+    with client:
+        sandbox.close()
+
+
+def _failure(output: str, kind: str, why: str) -> dict[str, Any]:
+    return {
+        "output": output,
+        "returncode": -1,
+        "exception_info": f"An error occurred while executing the command: {why}",
+        "extra": {"exception_type": kind, "exception": why},
+    }
+
+
+def _run_swebench() -> None:
+    """That runner tells an instance's image only to the classes that it knows by name."""
+    from minisweagent import environments
+    from minisweagent.run.benchmarks.swebench import app
+
+    environments._ENVIRONMENT_MAPPING["docker"] = "dsec.integrations.mini_swe_agent.DsecEnvironment"
+    app()
+
+
+if __name__ == "__main__":
+    _run_swebench()

@@ -1,0 +1,38 @@
+"""A build is looked for by its content. If it is new, its files go into a container sandbox, and it runs there."""
+
+from typing import Annotated, cast
+
+import msgspec
+
+from dsec.wire.endpoints import Endpoint
+from dsec.wire.models import Name, Request
+
+EMPTY_IMAGE = "dsec/empty"
+CONTEXT = "/context"
+"""Where the sandbox has the build's files."""
+
+
+class Build(Request, frozen=True):
+    dockerfile: str
+    context: Annotated[str, msgspec.Meta(max_length=128)]
+    """A digest of the files. The node takes the caller's word for it, and keeps each project's builds apart."""
+    name: Name | None = None
+    """By default one that follows from the content."""
+    args: dict[str, str] = msgspec.field(default_factory=dict)
+    target: Name | None = None
+    cache: bool = True
+    logins: dict[str, str] = msgspec.field(default_factory=dict)
+    """As in `Import`."""
+
+
+FIND_BUILD = Endpoint(
+    "POST",
+    "/v1/builds",
+    "Names the image of an equal build, if there is one",
+    Build,
+    cast(type[str | None], str | None),
+    once=True,
+)
+BUILD = Endpoint(
+    "POST", "/v1/sandboxes/{sandbox}/build", "Builds an image, and names it", Build, str, once=True
+)

@@ -1,0 +1,142 @@
+"""The format of a trajectory's log, with no I/O. docs/rollouts.md describes it.
+
+A record is one line: the CRC-32 of its JSON in hex, a space, the JSON. A log is only ever appended to.
+"""
+
+import json
+import zlib
+from collections.abc import Iterator
+from typing import Any, Final, Literal, NamedTuple, get_args
+
+import msgspec
+
+from dsec.errors import Cause, Error
+from dsec.wire import codec
+from dsec.wire.codec import Problem
+from dsec.wire.models import SandboxInfo
+
+VERSION: Final = 1
+INLINE: Final = 64 << 10
+"""The most bytes of a request, a result or a file that a record holds itself."""
+PART: Final = 4 << 20
+
+Status = Literal["finished", "closed", "lost", "expired"]
+STATUSES: Final = get_args(Status)
+
+
+class Payload(msgspec.Struct, frozen=True):
+    """Bytes that are kept beside a log. `Job.read` fetches them."""
+
+    trajectory: str
+    size: int
+    parts: tuple[str, ...]
+    """The BLAKE3 of each piece. There are none if it was too large to keep."""
+
+
+class _Record(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, tag_field="is", tag=str.lower):
+    pass
+
+
+class Begin(_Record, frozen=True):
+    version: int
+    info: SandboxInfo
+    env: dict[str, str] = {}
+    parent: str | None = None
+    parent_step: int | None = None
+    """The index of the fork in the parent's log."""
+    token: str | None = None
+    """Of a worker: the public id of its token."""
+
+
+class Taken(_Record, frozen=True):
+    """From here on the trajectory is this client's."""
+
+    holder: str
+    base: int
+    """What is added to the holder's count of its requests to give a step's `number`."""
+
+
+class Intent(_Record, frozen=True):
+    step: int
+    op: str
+    at: float
+    request: Any = None
+    large: Payload | None = None
+    """In place of `request`: its JSON."""
+    number: int | None = None
+    """Its place in the holder's script. A step from any other handle has none, and is never replayed."""
+    mark: str | None = None
+    """With a number, the request's fingerprint. Without, its idempotency key."""
+    cap: int | None = None
+    """Its `max_output`, if it names one."""
+    fed: bool = False
+    """It is a command with input."""
+
+
+class Sent(_Record, frozen=True):
+    step: int
+    operation: int
+    """The agent's number for it, written before the agent hears of it. 0: it turned out never to arrive."""
+
+
+class Outcome(_Record, frozen=True):
+    step: int
+    at: float
+    result: Any = None
+    large: Payload | None = None
+    """In place of `result`: its JSON."""
+    error: Problem | None = None
+    data: bytes | Payload | None = None
+    """The file or the tar that went in or came out."""
+
+
+class End(_Record, frozen=True):
+    status: Status
+    at: float
+    reward: float | None = None
+    reason: str | None = None
+    cause: Cause | None = None
+
+
+class Listed(_Record, frozen=True):
+    """Ends the store's copy: the entry of the job's stream that is to name it."""
+
+    writer: str
+    entry: int
+
+
+Record = Begin | Taken | Intent | Sent | Outcome | End | Listed
+
+
+class Span(NamedTuple):
+    start: int
+    end: int
+
+
+def encode(record: Record) -> bytes:
+    text = codec.encode(record)
+    return b"%08x %b\n" % (zlib.crc32(text), text)
+
+
+def parse(data: bytes, what: str) -> Iterator[tuple[Record, Span]]:
+    """The records up to the first that is torn or damaged."""
+    start = 0
+    while end := data.find(b"\n", start) + 1:
+        text = data[start + 9 : end - 1]
+        if data[start : start + 9] != b"%08x " % zlib.crc32(text):
+            return
+        try:
+            fields = json.loads(text)
+            if (version := fields.get("version", VERSION)) > VERSION:
+                raise Error(
+                    f"{what} has format version {version}, and this dsec reads up to {VERSION}; upgrade it"
+                )
+            record: Record = msgspec.convert(fields, Record)
+        except (ValueError, TypeError, AttributeError, RecursionError):
+            return
+        yield record, Span(start, end)
+        start = end
+
+
+def ended(info: SandboxInfo, end: End) -> SandboxInfo:
+    return msgspec.structs.replace(info, state=end.status, reason=end.reason)

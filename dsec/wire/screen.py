@@ -1,0 +1,80 @@
+"""The routes of a VM's screen, keyboard, pointer and serial port. A point is in pixels from the top left."""
+
+from types import NoneType
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+
+from dsec.errors import InvalidSpec
+from dsec.wire.endpoints import Endpoint
+from dsec.wire.models import Request
+
+Button = Literal["left", "middle", "right"]
+Point = tuple[int, int]
+Chord = Annotated[str, msgspec.Meta(max_length=256)]
+Notches = Annotated[int, msgspec.Meta(ge=-200, le=200)]
+
+
+class TypeText(Request, frozen=True):
+    text: Annotated[str, msgspec.Meta(max_length=1 << 16)]
+
+
+class Press(Request, frozen=True):
+    keys: Annotated[list[Chord], msgspec.Meta(min_length=1, max_length=4096)]
+
+
+class Move(Request, frozen=True):
+    x: int
+    y: int
+
+
+class Click(Move, frozen=True):
+    button: Button = "left"
+    count: Annotated[int, msgspec.Meta(ge=1, le=10)] = 1
+    hold: Chord = ""
+
+
+class Drag(Request, frozen=True):
+    path: Annotated[list[Point], msgspec.Meta(min_length=2, max_length=512)]
+    button: Button = "left"
+    hold: Chord = ""
+
+
+class Scroll(Move, frozen=True):
+    down: Notches = 0
+    right: Notches = 0
+    hold: Chord = ""
+
+
+class WriteConsole(Request, frozen=True):
+    data: Annotated[bytes, msgspec.Meta(max_length=1 << 16)]
+
+
+Input = TypeText | Press | Move | Click | Drag | Scroll | WriteConsole
+In = TypeVar("In", bound=Input)
+
+
+def checked(model: type[In], **fields: object) -> In:
+    try:
+        return msgspec.convert(fields, model)
+    except msgspec.ValidationError as error:
+        problem, _, place = str(error).partition(" - at `$.")
+        raise InvalidSpec(f"{place.rstrip('`')}: {problem[0].lower()}{problem[1:]}") from None
+
+
+def _input(path: str, summary: str, model: type[In]) -> Endpoint[In, None]:
+    return Endpoint("POST", f"/v1/sandboxes/{{sandbox}}/{path}", summary, model, NoneType, once=True)
+
+
+SCREENSHOT = Endpoint("GET", "/v1/sandboxes/{sandbox}/screen", "Gives the screen as a PNG", NoneType, bytes)
+
+INPUTS: dict[str, Endpoint[Any, None]] = {
+    "type_text": _input("keyboard/text", "Types text", TypeText),
+    "press": _input("keyboard/keys", "Presses keys and chords", Press),
+    "move": _input("pointer/move", "Moves the pointer", Move),
+    "click": _input("pointer/click", "Clicks", Click),
+    "drag": _input("pointer/drag", "Drags along a path", Drag),
+    "scroll": _input("pointer/scroll", "Turns the wheel", Scroll),
+    "write_console": _input("console", "Writes to the serial port", WriteConsole),
+}
+"""By their names in a trajectory."""
