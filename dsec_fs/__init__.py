@@ -1,0 +1,1 @@
+"""Blobs: one content-addressed store, and the mount that shows each blob as a file."""

@@ -1,0 +1,7 @@
+"""Making images: from OCI images, tars and directories, from built-in recipes, and by the thousand."""
+
+from dsec_fs.images.errors import ImportFailed
+from dsec_fs.images.importer import ensure_image, import_disk, import_image
+from dsec_fs.images.outline import stack
+
+__all__ = ["ImportFailed", "ensure_image", "import_disk", "import_image", "stack"]

@@ -1,0 +1,28 @@
+"""Remembers what each build made, by the digest of all that went into it.
+
+The note is a hint, and keeps nothing from `gc`: an image that has lost its names is freed, and then built again.
+"""
+
+from dsec_fs.store import Damaged, Manifest, Missing, Store, TooNew, keys
+from dsec_fs.store.records import Hint, read_record, write_record
+
+
+class _Built(Hint, frozen=True):
+    manifest: Manifest
+
+
+def remember(store: Store, digest: str, manifest: Manifest) -> None:
+    write_record(store.origin, _key(store, digest), _Built(manifest.layers[-1:], manifest))
+
+
+def name_again(store: Store, digest: str, name: str) -> bool:
+    """Gives the name to what the build made, if that is still in the store."""
+    try:
+        store.tag(name, read_record(store.origin, _key(store, digest), _Built).manifest)
+    except (Missing, Damaged, TooNew):
+        return False
+    return True
+
+
+def _key(store: Store, digest: str) -> str:
+    return keys.hint(store.project, f"build-{digest}")

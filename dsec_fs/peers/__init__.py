@@ -1,0 +1,1 @@
+"""Mounts that share what they have fetched. docs/peers.md describes the protocol."""

@@ -1,0 +1,199 @@
+"""Requests to one peer, and whether it is worth asking."""
+
+import hmac
+import logging
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import h11
+import trio
+
+from dsec_fs.cache.meters import Meters
+from dsec_fs.cache.pieces import Piece
+from dsec_fs.peers import wire
+from dsec_fs.peers.addresses import Address
+
+SILENCE = 0.3
+"""A request is late when its peer has sent nothing, on any connection, for this long."""
+_SLOWEST_RATE = 1 << 20  # bytes a second; or when its answer comes more slowly than this
+_TIMEOUT = 10.0
+_FIRST_REST, _LONGEST_REST, _LIARS_REST = 2.0, 30.0, 300.0
+_IDLE_CONNECTIONS = 8
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Caller:
+    """This mount, as a client of others."""
+
+    identity: str
+    secret: bytes
+    nursery: trio.Nursery
+    meters: Meters
+
+
+@dataclass
+class _Clock:
+    started: float
+    working_at: float
+    """When the peer last said that it was waiting for the origin."""
+    late: bool = False
+
+
+class Peer:
+    """No request raises: one that fails gives nothing, and its peer is passed over for a while."""
+
+    def __init__(self, address: Address, caller: Caller) -> None:
+        self.address = address
+        self.is_self = False
+        self.trouble: str | None = None
+        self._caller = caller
+        self._idle: list[wire.Channel] = []
+        self._heard_at = 0.0
+        self._rest = _FIRST_REST
+        self._recovery = trio.CancelScope()
+        self._closed = False
+
+    @property
+    def usable(self) -> bool:
+        return not (self.is_self or self.trouble or self._closed)
+
+    async def frames(
+        self, pieces: Sequence[Piece], read_through: bool, late: Callable[[], None]
+    ) -> list[tuple[bytes, bytes]]:
+        """Names and unchecked frames, for those of the pieces that the peer could give."""
+        route = wire.FETCH if read_through else wire.HELD
+        size = sum(piece.length for piece in pieces)
+        if (body := await self._ask(route, wire.encode_pieces(pieces), size, late)) is None:
+            return []
+        try:
+            frames = wire.parse_frames(body, len(pieces))
+        except wire.BadMessage as error:
+            self.distrust(str(error))
+            return []
+        self._caller.meters.peer_bytes += sum(map(len, frames))
+        return [(piece.name, frame) for piece, frame in zip(pieces, frames, strict=True) if frame]
+
+    async def tag(self, name: str) -> bytes | None:
+        """The manifest that the peer last saw under a name."""
+        return await self._ask(wire.TAG, name.encode(), 0, lambda: None) or None
+
+    def distrust(self, reason: str) -> None:
+        if self._rest < _LIARS_REST:
+            self.trouble, self._rest = None, _LIARS_REST
+        self._pass_over(reason)
+
+    def close(self) -> None:
+        self._closed = True
+        self._recovery.cancel()
+        self._drop_idle()
+
+    def _drop_idle(self) -> None:
+        while self._idle:
+            self._idle.pop().close()
+
+    def _pass_over(self, reason: str) -> None:
+        self._caller.meters.peer_errors += 1
+        if not self.trouble and not self._closed:
+            log.warning("passing over the peer %s: %s", self.address, reason)
+            self.trouble = reason
+            self._drop_idle()
+            self._recovery.cancel()
+            self._recovery = trio.CancelScope()
+            self._caller.nursery.start_soon(self._recover, self._recovery)
+
+    async def _recover(self, scope: trio.CancelScope) -> None:
+        """Probes in the background, so that no reader pays to learn that the peer is still away."""
+        with scope:
+            while True:
+                await trio.sleep(self._rest)
+                self._rest = min(2 * self._rest, _LONGEST_REST)
+                with trio.move_on_after(2 * SILENCE):
+                    now = trio.current_time()
+                    try:
+                        await self._exchange(wire.PING, b"", _Clock(now, now))
+                    except wire.FAILURES:
+                        continue
+                    break
+            log.info("the peer %s is back", self.address)
+            self.trouble = None
+            await trio.sleep(2 * _LONGEST_REST)  # one that fails again before this rests for longer
+            self._rest = _FIRST_REST
+
+    async def _ask(self, route: bytes, body: bytes, size: int, late: Callable[[], None]) -> bytes | None:
+        self._caller.meters.peer_requests += 1
+        now = trio.current_time()
+        clock = _Clock(now, now)
+        answer, reason = None, None
+        try:
+            async with trio.open_nursery() as nursery:
+                nursery.cancel_scope.deadline = now + _TIMEOUT
+                nursery.start_soon(self._watch, clock, size, late)
+                try:
+                    answer = await self._exchange(route, body, clock)
+                except wire.FAILURES as error:
+                    reason = str(error.__cause__ or error).partition("\n")[0][:200] or type(error).__name__
+                nursery.cancel_scope.cancel()
+        finally:
+            # Also when cancelled, which means that a source that was asked later answered first.
+            if reason or (clock.late and answer is None and not self.is_self):
+                self._pass_over(reason or "it is slow or silent")
+        return answer
+
+    async def _watch(self, clock: _Clock, size: int, late: Callable[[], None]) -> None:
+        def due() -> float:
+            working_at = min(clock.working_at, clock.started + wire.LONGEST_WAIT)
+            return SILENCE + min(max(clock.started, self._heard_at), working_at + size / _SLOWEST_RATE)
+
+        while (deadline := due()) > trio.current_time():
+            await trio.sleep_until(deadline)
+            await trio.sleep(0.01)  # if it was this process that stalled, the answer is there to be read
+        clock.late = True
+        late()
+
+    async def _exchange(self, route: bytes, body: bytes, clock: _Clock) -> bytes | None:
+        if self._idle:
+            try:
+                return await self._converse(self._idle.pop(), route, body, clock)
+            except wire.FAILURES:
+                self._drop_idle()  # the peer may have closed them all, or restarted
+        stream = await trio.open_tcp_stream(*self.address)
+        return await self._converse(wire.Channel(stream, h11.CLIENT), route, body, clock)
+
+    async def _converse(
+        self, channel: wire.Channel, route: bytes, body: bytes, clock: _Clock
+    ) -> bytes | None:
+        host, sender, nonce = str(self.address).encode(), self._caller.identity.encode(), os.urandom(16).hex()
+        proof = wire.prove(self._caller.secret, route, host, sender, nonce.encode(), body)
+        headers = [(b"host", host), (wire.SENDER, sender), (wire.NONCE, nonce.encode()), (wire.PROOF, proof)]
+        headers.append((b"content-length", b"%d" % len(body)))
+        try:
+            await channel.send(h11.Request(method="POST", target=route, headers=headers), body)
+            while isinstance(response := await channel.next_event(self._heard), h11.InformationalResponse):
+                clock.working_at = trio.current_time()
+            if not isinstance(response, h11.Response):
+                raise wire.BadMessage("it closed the connection")
+            answer = await channel.body(wire.MAX_ANSWER, self._heard)
+            if response.status_code == 403:
+                raise wire.BadMessage("it has another DSEC_CLUSTER_SECRET")
+            if response.status_code not in (200, wire.ITSELF):
+                raise wire.BadMessage(f"it answered with status {response.status_code}")
+            # Frames are checked against their names, which is cheaper than proving them too.
+            proven = b"" if route in (wire.FETCH, wire.HELD) else answer
+            expected = wire.prove(self._caller.secret, proof, b"%d" % response.status_code, proven)
+            if not hmac.compare_digest(dict(response.headers).get(wire.PROOF, b""), expected):
+                raise wire.BadMessage("its answer does not prove that it knows DSEC_CLUSTER_SECRET")
+        except BaseException:
+            channel.close()
+            raise
+        self.is_self |= response.status_code == wire.ITSELF
+        if self.usable and len(self._idle) < _IDLE_CONNECTIONS and channel.reuse():
+            self._idle.append(channel)
+        else:
+            channel.close()
+        return answer if response.status_code == 200 else None
+
+    def _heard(self) -> None:
+        self._heard_at = trio.current_time()

@@ -1,0 +1,51 @@
+"""The system programs that a node runs, and the packages that have them."""
+
+import os
+import shutil
+
+from dsec.errors import Error
+
+_PACKAGES = {
+    "buildah": "buildah",
+    "chroot": "coreutils",
+    "cpio": "cpio",
+    "depmod": "kmod",
+    "dnsmasq": "dnsmasq-base",
+    "dump.erofs": "erofs-utils",
+    "fsck.erofs": "erofs-utils",
+    "fusermount3": "fuse3",
+    "iptables-legacy": "iptables",
+    "lz4": "lz4",
+    "mkfs.erofs": "erofs-utils",
+    "mkfs.ext4": "e2fsprogs",
+    "mmdebstrap": "mmdebstrap",
+    "modprobe": "kmod",
+    "nft": "nftables",
+    "nsenter": "util-linux",
+    "prlimit": "util-linux",
+    "qemu-img": "qemu-utils",
+    "qemu-system-x86_64": "qemu-system-x86",
+    "runc": "runc",
+    "setpriv": "util-linux",
+    "sfdisk": "fdisk",
+    "skopeo": "skopeo",
+    "sleep": "coreutils",
+    "tar": "tar",
+    "umoci": "umoci",
+    "unshare": "util-linux",
+}
+
+
+class MissingProgram(Error):
+    """A system program is not installed."""
+
+
+def find(program: str) -> str:
+    """The path of a program. The sbin folders are searched too: cron and `su` leave them off PATH."""
+    path = shutil.which(program, path=f"{os.environ.get('PATH', os.defpath)}:/usr/sbin:/sbin")
+    if path is None:
+        package = _PACKAGES[program]
+        raise MissingProgram(
+            f"{program} is not installed; it is in the package {package} (apt install {package})"
+        )
+    return path

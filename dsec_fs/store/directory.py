@@ -1,0 +1,153 @@
+"""An origin in a directory: on a local disk, NFS or 3FS.
+
+It relies on atomic rename, on fsync, and on close-to-open consistency. obstore's own directory store is not
+used, because it neither syncs what it writes nor keeps it from other users.
+"""
+
+import contextlib
+import errno
+import functools
+import io
+import os
+import secrets
+import shutil
+import stat
+import time
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import IO, TypeVar
+
+from dsec.home import Home
+from dsec_fs.store.errors import Missing, OriginFailed
+from dsec_fs.store.origin import Listed
+from dsec_fs.store.presence import Presence, Vanished
+
+PARTIAL = ".partial-"
+"""Starts the name of a file that is being written, or whose writer was killed."""
+OUTAGE_SECONDS = 60.0
+_POLL_SECONDS = 0.2
+_AWAY = (errno.ESTALE, errno.ENOTCONN, errno.ETIMEDOUT)  # from NFS, and from a FUSE client that restarts
+
+T = TypeVar("T")
+
+
+class DirectoryOrigin:
+    def __init__(self, path: str, *, retry: bool, home: Home | None = None) -> None:
+        self.url = os.path.realpath(path)
+        self._root = Path(self.url)
+        self._patience = OUTAGE_SECONDS if retry else 0.0
+        self.presence = Presence(self.url, home)
+
+    def get(self, key: str, start: int = 0, length: int | None = None) -> bytes:
+        def read() -> bytes:
+            with open(f"{self.url}/{key}", "rb") as file:
+                file.seek(start)
+                return file.read(length)
+
+        return self._do("read", key, read)
+
+    def put(self, key: str, data: bytes | IO[bytes]) -> None:
+        source = io.BytesIO(data) if isinstance(data, bytes) else data
+        self._do("write", key, functools.partial(self._write, self._root / key, source, source.tell()))
+
+    def _write(self, target: Path, source: IO[bytes], start: int) -> None:
+        self.presence.check()  # or this would begin a second store in the place of the first
+        # What lies above the store may be a home, whose socket other users must reach.
+        self._root.parent.mkdir(mode=0o755, parents=True, exist_ok=True)
+        _make_folder(target.parent)
+        partial = target.with_name(PARTIAL + secrets.token_hex(12))
+        try:
+            with open(partial, "xb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+                source.seek(start)
+                shutil.copyfileobj(source, file, 1 << 20)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(target)
+        except BaseException:
+            partial.unlink(missing_ok=True)
+            raise
+        _sync_folder(target.parent)
+
+    def stat(self, key: str) -> Listed:
+        def read() -> os.stat_result:
+            # Opened, since NFS may answer a plain stat from its cache.
+            with open(self._root / key, "rb", buffering=0) as file:
+                return os.fstat(file.fileno())
+
+        status = self._do("read", key, read)
+        return Listed(key, status.st_size, status.st_mtime)
+
+    def delete(self, doomed: Iterable[str]) -> None:
+        """Does not wait out an outage: callers are tidying up, and what they leave expires or is collected."""
+        folders = set()
+        for key in doomed:
+            with contextlib.suppress(Missing):
+                self._do("delete", key, (self._root / key).unlink, wait=False)
+                folders.add(os.path.dirname(key))
+        for folder in folders:
+            self._do("delete in", folder, functools.partial(_sync_folder, self._root / folder), wait=False)
+
+    def list(self, folder: str) -> Iterator[Listed]:
+        with contextlib.suppress(Missing):
+            for name in self._do("list", folder, functools.partial(os.listdir, self._root / folder)):
+                key = f"{folder}/{name}"
+                try:
+                    status = self._do("list", key, functools.partial(os.stat, f"{self.url}/{key}"))
+                except Missing:  # deleted meanwhile. An outage must not pass for that: `gc` trusts listings
+                    continue
+                if stat.S_ISDIR(status.st_mode):
+                    yield from self.list(key)
+                else:
+                    yield Listed(key, status.st_size, status.st_mtime)
+
+    def _do(self, verb: str, key: str, request: Callable[[], T], *, wait: bool = True) -> T:
+        deadline = time.monotonic() + self._patience * wait
+        while True:
+            try:
+                return self._try(request)
+            except (Vanished, OSError) as error:
+                away = not isinstance(error, OSError) or error.errno in _AWAY
+                if away and time.monotonic() < deadline:
+                    time.sleep(_POLL_SECONDS)  # nothing tells of a file system's return
+                    continue
+                if not isinstance(error, OSError):
+                    raise
+                if error.errno == errno.ENOENT and verb != "write":
+                    raise Missing(f"{key} is missing from the store {self.url}") from None
+                raise OriginFailed(
+                    f"cannot {verb} {key} in the store {self.url}: {error.strerror}"
+                ) from error
+
+    def _try(self, request: Callable[[], T]) -> T:
+        try:
+            result = request()
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ESTALE):
+                raise
+            # Once more: the store may have just come back, or another NFS client replaced the open file.
+            self.presence.check()
+            try:
+                result = request()
+            except FileNotFoundError:
+                self.presence.check()
+                raise
+        self.presence.notice()
+        return result
+
+
+def _make_folder(path: Path) -> None:
+    if not path.is_dir():
+        _make_folder(path.parent)
+        path.mkdir(mode=0o700, exist_ok=True)
+        _sync_folder(path.parent)
+
+
+def _sync_folder(path: Path) -> None:
+    folder = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        os.fsync(folder)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # network file systems whose renames are durable by themselves
+            raise
+    finally:
+        os.close(folder)

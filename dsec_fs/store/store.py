@@ -1,0 +1,159 @@
+"""A store as one party sees it. Names are a project's own, or shared. A blob is reached only through a name."""
+
+import contextlib
+import copy
+import os
+import time
+from collections.abc import Iterable
+
+from dsec.errors import ImageNotFound
+from dsec.home import Home
+from dsec_fs.store import keys, pins, reader
+from dsec_fs.store.errors import Missing
+from dsec_fs.store.index import Head
+from dsec_fs.store.manifest import Blob, Manifest
+from dsec_fs.store.names import canonical_name
+from dsec_fs.store.origin import open_origin
+from dsec_fs.store.reach import EVERYWHERE, Reach
+from dsec_fs.store.records import Tag, read_record, write_record
+from dsec_fs.store.writer import Progress, Source, Writer
+
+
+class Store:
+    """Every method blocks, and may be called from any thread."""
+
+    def __init__(
+        self,
+        url: str | os.PathLike[str],
+        project: str | None = None,
+        *,
+        retry: bool = True,
+        home: Home | None = None,
+    ) -> None:
+        """A request waits out an outage for a minute; `retry=False` is for callers that retry by themselves.
+
+        With a `project` it has that one's names alone. With none it is the administrator's: what it names
+        is shared, and it sees the names of the project `default` too.
+
+        `home` is that whose store this is. It keeps a note by which even a new process knows an outage.
+        """
+        self.origin = open_origin(os.fspath(url), retry=retry, home=home)
+        self.url = self.origin.url
+        """The same text for every spelling of one store."""
+        self.project = keys.SHARED if project is None else keys.word(project, "project")
+        """Where the names that it gives are kept."""
+        self.reach = EVERYWHERE
+        """Where an import into it may fetch from."""
+        self._seen: tuple[str, ...] = (keys.DEFAULT, keys.SHARED) if project is None else (self.project,)
+
+    def of(self, project: str, reach: Reach = EVERYWHERE) -> "Store":
+        """As a project sees it: its own names, and behind them the shared ones, which it cannot change."""
+        view = copy.copy(self)
+        view.project, view.reach = keys.word(project, "project"), reach
+        view._seen = tuple(dict.fromkeys((project, keys.SHARED)))
+        return view
+
+    @property
+    def _own(self) -> tuple[str, ...]:
+        """Those of the projects that it sees whose names it may change."""
+        return self._seen[: self._seen.index(self.project) + 1]
+
+    def writer(self) -> contextlib.AbstractContextManager[Writer]:
+        return Writer.open(self.origin)
+
+    def put_blob(self, file: Source, parents: Iterable[Blob] = (), progress: Progress | None = None) -> Blob:
+        """Stores one file. Tag or pin it within the grace period of `gc`, or else use `writer`."""
+        with self.writer() as writer:
+            blob = writer.put_blob(file, parents, progress)
+            writer.publish()
+        return blob
+
+    def tag(self, name: str, manifest: Manifest, writer: Writer | None = None) -> None:
+        """Gives a manifest a name, or moves the name to it. Raises `Missing` if a blob of it is gone."""
+        *in_front, key = (keys.tag(project, canonical_name(name)) for project in self._own)
+        with contextlib.nullcontext(writer) if writer else self.writer() as holder:
+            holder.hold(blob.digest for blob in manifest.blobs)
+            for blob in manifest.blobs:
+                self.origin.stat(keys.index(blob.digest))
+            holder.publish()
+            write_record(self.origin, key, Tag(time.time(), manifest))
+        if in_front:
+            self.origin.delete(in_front)
+
+    def resolve(self, name: str) -> Manifest:
+        return self.read_tag(name).manifest
+
+    def read_tag(self, name: str) -> Tag:
+        name = canonical_name(name)
+        for project in self._seen:
+            with contextlib.suppress(Missing):
+                return read_record(self.origin, keys.tag(project, name), Tag)
+        raise self._not_found(name)
+
+    def untag(self, name: str) -> None:
+        """Removes the name that it sees. A shared one that lay behind a project's then shows."""
+        name = canonical_name(name)
+        for project in self._own:
+            with contextlib.suppress(Missing):
+                self.origin.stat(key := keys.tag(project, name))
+                self.origin.delete([key])
+                return
+        raise self._not_found(name)
+
+    def names(self) -> list[str]:
+        """Sorted, and each as `canonical_name` gives it."""
+        tags = (listed for project in self._seen for listed in self.origin.list(f"{keys.TAGS}/{project}"))
+        return sorted({keys.tag_name(listed.key) for listed in tags if keys.is_object(listed.key)})
+
+    def projects(self) -> list[str]:
+        """Those that have a name in this store."""
+        return sorted(
+            {listed.key.split("/")[1] for listed in self.origin.list(keys.TAGS) if keys.is_object(listed.key)}
+        )
+
+    def pin(self, id: str, blobs: Iterable[Blob], seconds: float) -> None:
+        """Keeps blobs from `gc` for a time. It replaces the last pin of this id, and so renews it."""
+        pins.write_pin(self.origin, id, {blob.digest for blob in blobs}, seconds)
+
+    def unpin(self, id: str) -> None:
+        self.origin.delete([keys.pin(id)])
+
+    def read_head(self, digest: str) -> Head:
+        return reader.read_head(self.origin, digest)
+
+    def read_index(self, digest: str, start: int, length: int) -> bytes:
+        """Unchecked bytes of an index: see `Head.page_range` and `Head.check_page`."""
+        return self.origin.get(keys.index(digest), start, length)
+
+    def read_pack(self, pack: bytes, start: int, length: int) -> bytes:
+        """Unchecked bytes of a pack, and fewer than asked for where it ends first."""
+        return self.origin.get(keys.pack(pack), start, length)
+
+    def read_blob(self, blob: Blob) -> bytes:
+        """The whole of a small blob, checked."""
+        data = bytearray(blob.size)
+        for offset, piece in reader.read_data(self.origin, blob.digest):
+            data[offset : offset + len(piece)] = piece
+        return bytes(data)
+
+    def copy_blob(self, blob: Blob, path: str | os.PathLike[str]) -> None:
+        """Writes a blob of any size to a sparse file, checked."""
+        with open(path, "wb") as file:
+            file.truncate(blob.size)
+            for offset, piece in reader.read_data(self.origin, blob.digest):
+                file.seek(offset)
+                file.write(piece)
+
+    def put_trace(self, digest: str, trace: bytes) -> None:
+        """Keeps a blob's start-up trace for as long as the blob. Its format is the mount's affair."""
+        self.origin.stat(keys.index(digest))  # a mount may be serving from its cache, with the store away
+        self.origin.put(keys.trace(digest), trace)
+
+    def get_trace(self, digest: str) -> bytes | None:
+        try:
+            return self.origin.get(keys.trace(digest))
+        except Missing:
+            return None
+
+    def _not_found(self, name: str) -> ImageNotFound:
+        return ImageNotFound(f"no image is named {name} in the store {self.url}")
