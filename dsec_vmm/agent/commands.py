@@ -1,0 +1,170 @@
+"""From a caller's arguments to a request that runs a command, and from its outcome to a `Result`."""
+
+import math
+import posixpath
+import signal
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+
+import msgspec
+
+from dsec.errors import InvalidSpec
+from dsec.results import STDOUT, Result
+from dsec.spec import Command, check_env, check_user
+from dsec.units import Duration, Size, format_size, parse_duration, parse_size
+from dsec.wire.models import DEFAULT_OUTPUT
+from dsec_vmm.agent import wire
+from dsec_vmm.agent.link import Link
+from dsec_vmm.agent.operation import Operation, check, printable
+from dsec_vmm.agent.wire import Done, Ending, Kind, Option, Request
+from dsec_vmm.holding import payer
+
+_MAX_OUTPUT = 2 << 30
+_MAX_TIMEOUT = 10 * 365 * 86400
+_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+
+
+class Defaults(msgspec.Struct, frozen=True):
+    """What a call gets where it names no environment, user or directory."""
+
+    env: Mapping[str, str] = {}
+    user: str | None = None
+    workdir: str | None = None
+
+    def resolve_path(self, path: str) -> str:
+        return posixpath.join("/", self.workdir or "", path)
+
+    def resolve_user(self, user: str | int | None) -> str:
+        return (self.user or "0") if user is None else check_user(user)
+
+
+def launch_request(
+    kind: Kind,
+    command: Command | None,
+    defaults: Defaults,
+    *,
+    env: Mapping[str, str] | None,
+    cwd: str | None,
+    user: str | int | None,
+    stderr: int | None,
+    shell: str | None,
+    stdin: bool = False,
+    terminal: tuple[int, int] | None = None,
+) -> Request:
+    """With no `command`, the shell reads its commands from its input."""
+    if stderr not in (None, STDOUT):
+        raise InvalidSpec(f"stderr: {stderr!r} is neither None nor dsec.STDOUT")
+    options = Option.STDIN * stdin | Option.MERGE * (stderr == STDOUT) | Option.MAKE_CWD * (not cwd)
+    if command is None or isinstance(command, str):
+        argv = [shell or "sh", *(["-s"] if command is None else ["-c", "--", command])]
+        if command is not None and not command.startswith(("-", "+")):
+            argv.remove("--")  # not every program that takes -c knows it
+        options |= Option.FIND_SHELL * (not shell)
+    elif isinstance(command, Sequence) and command and all(isinstance(word, str) for word in command):
+        argv = list(command)
+    else:
+        raise InvalidSpec("command: expected text, or a list of one or more texts")
+    variables = {
+        "PATH": _PATH,
+        **({"TERM": "xterm"} if terminal else {}),
+        **defaults.env,
+        **check_env(env or {}),
+    }
+    strings = [defaults.resolve_user(user), defaults.resolve_path(cwd or ""), *argv]
+    strings += (f"{name}={value}" for name, value in variables.items())
+    if terminal:
+        options |= Option.TERMINAL
+    return Request(kind, strings, options, a=len(argv), b=pack_window(*terminal) if terminal else 0)
+
+
+def pack_window(rows: int, columns: int) -> int:
+    if not (0 <= rows < 1 << 16 and 0 <= columns < 1 << 16):
+        raise InvalidSpec(f"terminal: {rows} rows by {columns} columns is not a size")
+    return rows << 16 | columns
+
+
+def parse_cap(max_output: Size | None) -> int:
+    cap = DEFAULT_OUTPUT if max_output is None else parse_size(max_output, "max_output")
+    if cap > _MAX_OUTPUT:
+        raise InvalidSpec(f"max_output: at most {format_size(_MAX_OUTPUT)}; spawn a command to stream more")
+    return cap
+
+
+class Witness(msgspec.Struct, frozen=True):
+    """For a caller that must be able to find its operation again after a crash."""
+
+    sending: Callable[[int], None]
+    """Is told the operation's number before the agent is."""
+    held: ExitStack
+    """Until this closes, the agent neither forgets the operation nor cancels it."""
+
+
+class Runner(msgspec.Struct, frozen=True):
+    """A link, with the hooks of the `Guest` around it."""
+
+    link: Link
+    announce: Callable[[], Awaitable[None]]
+    vouch: Callable[[], None]
+    oom_kills: Callable[[], int | None]
+    witness: Witness | None = None
+
+    def limit(self, request: Request, timeout: Duration | None, max_output: Size | None = None) -> Request:
+        timeout_ms = 0
+        if timeout is not None:
+            timeout_ms = max(1, math.ceil(1000 * min(parse_duration(timeout, "timeout"), _MAX_TIMEOUT)))
+        cap = parse_cap(max_output)
+        tail = min(cap // 2, wire.KEPT_OUTPUT)
+        # The agent keeps the count, so that a later host can compare with it.
+        kills = self.oom_kills()
+        return msgspec.structs.replace(
+            request,
+            timeout_ms=timeout_ms,
+            head=cap - tail,
+            tail=tail,
+            oom_kills=wire.UNLIMITED if kills is None else kills,
+        )
+
+    async def begin(self, request: Request) -> AbstractContextManager[Operation]:
+        await self.announce()
+        if self.witness is None:
+            return self.link.operate(request)
+        operation = self.witness.held.enter_context(self.link.operate(request))
+        operation.on_send = self.witness.sending
+        return nullcontext(operation)
+
+    async def call(self, request: Request, subject: str | None = None) -> Done:
+        with await self.begin(request) as operation:
+            return await self.conclude(operation, subject)
+
+    async def conclude(self, operation: Operation, subject: str | None = None) -> Done:
+        done = await operation.outcome()
+        self.vouch()
+        check(done, subject)
+        return done
+
+    async def gather(self, operation: Operation, most: int) -> tuple[bytes, bytes]:
+        """All the output, of which the agent sends at most `most` bytes a stream."""
+        streams = bytearray(), bytearray()
+        while chunk := await operation.receive():
+            payer.get().take(len(chunk.data))
+            streams[chunk.stream].extend(chunk.data)
+            if len(streams[chunk.stream]) > most:
+                self.link.reject("more output than was asked for")
+        return bytes(streams[0]), bytes(streams[1])
+
+    async def result(self, operation: Operation) -> Result:
+        stdout, stderr = await self.gather(operation, operation.request.head + operation.request.tail)
+        done = await self.conclude(operation)
+        oom_killed = False
+        if done.exit_code == 128 + signal.SIGKILL and not done.flags & (Ending.TIMED_OUT | Ending.KILLED):
+            kills = self.oom_kills()
+            oom_killed = (done.oom_after if kills is None else kills) > done.oom_before
+        return Result(
+            done.exit_code,
+            stdout,
+            stderr,
+            timed_out=bool(done.flags & Ending.TIMED_OUT),
+            truncated=done.produced != (len(stdout), len(stderr)),
+            oom_killed=oom_killed,
+            start_error=printable(done.text) if done.flags & Ending.NOT_STARTED else None,
+        )

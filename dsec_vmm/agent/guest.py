@@ -1,0 +1,165 @@
+"""What can be done inside a sandbox, written once for every backend."""
+
+import copy
+import errno
+import struct
+from collections.abc import Mapping
+from typing import Self
+
+import msgspec
+import trio
+
+from dsec.results import Result
+from dsec.spec import Command
+from dsec.units import Duration, Size
+from dsec_vmm.agent import ports
+from dsec_vmm.agent.commands import Defaults, Runner, Witness, launch_request
+from dsec_vmm.agent.files import Files, User
+from dsec_vmm.agent.link import Link
+from dsec_vmm.agent.process import Process
+from dsec_vmm.agent.shell import Shell
+from dsec_vmm.agent.wire import Kind, Request
+
+_LISTED = struct.Struct("<Q?7x")
+_MAX_LISTED = 1 << 16
+
+
+class Guest(Files):
+    def __init__(self, link: Link, defaults: Defaults) -> None:
+        self.link = link
+        self.defaults = defaults
+        self._runner = Runner(link, self._request, self._vouch, self._oom_kills)
+
+    def witnessed(self, witness: Witness) -> Self:
+        """Another handle on the same guest, whose operations the witness sees."""
+        twin = copy.copy(self)
+        twin._runner = msgspec.structs.replace(self._runner, witness=witness)
+        return twin
+
+    async def _request(self) -> None:
+        """Awaited before each operation that a caller begins."""
+
+    def _vouch(self) -> None:
+        """Called before a result or a file error is delivered. Raises `SandboxLost` if it may be wrong."""
+
+    def _oom_kills(self) -> int | None:
+        """The host's count of the sandbox's OOM kills, or None to use the guest kernel's."""
+        return None
+
+    async def exec(
+        self,
+        command: Command,
+        *,
+        stdin: bytes | bytearray | memoryview | str | None = None,
+        env: Mapping[str, str] | None = None,
+        cwd: str | None = None,
+        user: User = None,
+        timeout: Duration | None = None,
+        stderr: int | None = None,
+        max_output: Size | None = None,
+        shell: str | None = None,
+    ) -> Result:
+        """Runs a command to its end. Cancelling the call kills the command and all that it started."""
+        request = launch_request(
+            Kind.EXEC,
+            command,
+            self.defaults,
+            env=env,
+            cwd=cwd,
+            user=user,
+            stderr=stderr,
+            shell=shell,
+            stdin=bool(stdin),
+        )
+        with await self._runner.begin(self._runner.limit(request, timeout, max_output)) as operation:
+            if stdin:
+                operation.queue(stdin.encode() if isinstance(stdin, str) else stdin)
+                operation.end_input()
+            return await self._runner.result(operation)
+
+    async def spawn(
+        self,
+        command: Command,
+        *,
+        env: Mapping[str, str] | None = None,
+        cwd: str | None = None,
+        user: User = None,
+        timeout: Duration | None = None,
+        stderr: int | None = None,
+        shell: str | None = None,
+        stdin: bool = True,
+        terminal: tuple[int, int] | None = None,
+    ) -> Process:
+        """Starts a command in the background. If it cannot start, `wait` says so.
+
+        Without `stdin` its input is empty. `terminal` is rows and columns; all output is then on stdout.
+        """
+        request = launch_request(
+            Kind.SPAWN,
+            command,
+            self.defaults,
+            env=env,
+            cwd=cwd,
+            user=user,
+            stderr=stderr,
+            shell=shell,
+            stdin=stdin,
+            terminal=terminal,
+        )
+        return Process(self._runner, await self._start(self._runner.limit(request, timeout)))
+
+    async def shell(
+        self,
+        *,
+        env: Mapping[str, str] | None = None,
+        cwd: str | None = None,
+        user: User = None,
+        stderr: int | None = None,
+        shell: str | None = None,
+    ) -> Shell:
+        request = launch_request(
+            Kind.SHELL, None, self.defaults, env=env, cwd=cwd, user=user, stderr=stderr, shell=shell
+        )
+        return Shell(self._runner, await self._start(request))
+
+    def process(self, id: int) -> Process:
+        """A handle, with no round trip: an unknown id shows when it is used."""
+        return Process(self._runner, _check_id(id, "process"))
+
+    def find_shell(self, id: int) -> Shell:
+        """As `process`, for a shell."""
+        return Shell(self._runner, _check_id(id, "shell"))
+
+    async def join(self, id: int, max_output: Size | None = None) -> Result:
+        """For a command or a line that an earlier host began: the result that host would have had."""
+        request = self._runner.limit(Request(Kind.FOLLOW, target=_check_id(id, "process")), None, max_output)
+        with await self._runner.begin(request) as operation:
+            return await self._runner.result(operation)
+
+    async def processes(self) -> dict[int, bool]:
+        """The id of each process that can still be asked about, oldest first, and whether it is running."""
+        with await self._runner.begin(Request(Kind.LIST)) as operation:
+            listing, _ = await self._runner.gather(operation, _MAX_LISTED * _LISTED.size)
+            await self._runner.conclude(operation)
+        if len(listing) % _LISTED.size:
+            self.link.reject("a malformed list of processes")
+        return dict(_LISTED.iter_unpack(listing))
+
+    async def kill_processes(self) -> None:
+        """Ends every process but the agent, services too, and returns when they are gone."""
+        await self._runner.call(Request(Kind.KILL_ALL))
+
+    async def connect(self, port: int) -> trio.abc.HalfCloseableStream:
+        """A stream to a TCP port on the sandbox's loopback. `ConnectionRefusedError` if nothing listens."""
+        return await ports.connect(self._runner, port)
+
+    async def _start(self, request: Request) -> int:
+        with await self._runner.begin(request) as operation:
+            await self._runner.conclude(operation)
+            return operation.number
+
+
+def _check_id(id: int, what: str) -> int:
+    if not (isinstance(id, int) and 0 < id < 2**63):
+        raise ProcessLookupError(errno.ESRCH, f"No {what} has the id {id!r}")
+    return id

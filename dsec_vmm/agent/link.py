@@ -1,0 +1,304 @@
+"""The connection to one agent: dialled on need, and made again unseen when it breaks."""
+
+import contextlib
+import copy
+import math
+import os
+import signal
+from collections.abc import Awaitable, Callable, Iterator
+from typing import NoReturn
+
+import trio
+
+from dsec.errors import Error, SandboxLost
+from dsec_vmm.agent import wire
+from dsec_vmm.agent.operation import Interrupted, Operation, printable
+from dsec_vmm.agent.wire import Done, Frame, Kind, Option, Request, Violation
+
+_FIRST_RETRY = 0.001
+_SLOWEST_RETRY = 0.05
+_HELLO_RETRY = 1.0
+"""Padding is slow work for an emulated guest, so it is sent sooner only if a frame is known to be torn."""
+_TORN_HELLO_RETRY = 0.05
+_SLOWEST_HELLO_RETRY = 2.0
+_READ_SIZE = wire.WINDOW
+_BATCH_SIZE = 256 << 10
+_MAX_IDLE_FRAMES = 200_000
+"""Frames that change nothing, since the host last began or cancelled an operation."""
+_MAX_TORN = 64
+"""Connections in a row that end in mid-frame having brought nothing."""
+_MAX_NOTICES = 1 << 16
+_FRAMES_PER_SECOND = 20_000
+"""And as many in a burst. The agent joins output that has to wait, so this slows only a flood."""
+_FRAMES_PER_TURN = 256
+_FRAMES_PER_CONNECTION = 200
+_FRAMES_PER_CRUMB = 10
+"""What a small read that completes no frame counts as."""
+_CRUMB = 4096
+
+
+def _kills(request: Request) -> bool:
+    if request.kind == Kind.SIGNAL:
+        return request.a == signal.SIGKILL or bool(request.options & Option.CLOSE)
+    return request.kind == Kind.KILL_ALL
+
+
+class _Pace:
+    """Keeps one guest to a small part of the event loop, which all sandboxes share."""
+
+    def __init__(self) -> None:
+        self.owed = 0
+        self._paid_until = -math.inf
+
+    async def pay(self) -> None:
+        now = trio.current_time()
+        self._paid_until = max(self._paid_until, now - 1) + self.owed / _FRAMES_PER_SECOND
+        self.owed = 0
+        await trio.sleep_until(self._paid_until)
+
+
+class Link:
+    """`dial` raises `OSError` while the guest is not there. Nothing happens unless `run` is running."""
+
+    def __init__(self, dial: Callable[[], Awaitable[trio.abc.Stream]]) -> None:
+        self.error: BaseException | None = None
+        """What `fail` was first given."""
+        self.kills = 0
+        """How often the agent has been told to kill."""
+        self._dial = dial
+        self._identity = os.urandom(8)
+        self._last_number = 0
+        self._live: dict[Operation, None] = {}  # dicts serve as ordered sets
+        self._numbered: dict[int, Operation] = {}
+        self._cancelled: set[int] = set()  # until the agent confirms
+        self._due: dict[Operation, None] = {}
+        self._notices: list[tuple[Frame, int]] = []
+        self._wakeup = trio.lowlevel.ParkingLot()
+        self._finite = 0
+        self._quiet = trio.lowlevel.ParkingLot()
+        self._connection = trio.CancelScope()
+        self._idle_frames = 0
+        self._moved = self._in_mid_send = False
+        self._torn = 0
+        self._pace = _Pace()
+
+    async def ping(self) -> None:
+        await self.call(Request(Kind.PING))
+
+    async def control(self, *words: str) -> str:
+        """Runs a verb of native/agent/vm.c in a VM's PID 1, and returns its reply."""
+        done = await self.call(Request(Kind.CONTROL, words))
+        if done.errno:
+            detail = f"{printable(done.text)}: " if done.text else ""
+            raise Error(f"the guest could not do {words[0]!r}: {detail}{os.strerror(done.errno)}")
+        return done.text
+
+    async def wait_quiet(self) -> None:
+        """Returns when nothing is under way but what has no end of its own: readers, waits and ports."""
+        await trio.lowlevel.checkpoint()
+        while self._finite:
+            await self._quiet.park()
+
+    def drop(self) -> None:
+        """Closes the stream. The next need dials again, and an operation under way is a need."""
+        self._torn = 0
+        self._connection.cancel()
+
+    def fail(self, error: BaseException) -> None:
+        """Makes every pending and later operation raise `error`, and `run` return. The first error stays."""
+        if self.error is None:
+            self.error = error
+            for operation in self._live:
+                operation.fail(error)
+            self.drop()
+
+    def reject(self, what: str) -> NoReturn:
+        """Gives up on a guest that sent `what`, which no agent sends."""
+        self._blame(what)
+        assert self.error is not None
+        raise copy.copy(self.error)
+
+    def _blame(self, what: str) -> None:
+        self.fail(SandboxLost(f"the sandbox broke its agent's protocol: it sent {what}", "guest"))
+
+    async def call(self, request: Request) -> Done:
+        with self.operate(request) as operation:
+            return await operation.outcome()
+
+    @contextlib.contextmanager
+    def operate(self, request: Request) -> Iterator[Operation]:
+        """Begins an operation. Leaving the block before its outcome was seen cancels it in the guest."""
+        if self.error is not None:
+            raise copy.copy(self.error)
+        operation = Operation(request, self._mark_due)
+        self._live[operation] = None
+        self._mark_due(operation)
+        finite = request.kind not in (Kind.FOLLOW, Kind.CONNECT)
+        self._finite += finite
+        self.kills += _kills(request)
+        try:
+            yield operation
+        finally:
+            self._finite -= finite
+            if not self._finite:
+                self._quiet.unpark_all()
+            self._idle_frames = 0
+            del self._live[operation]
+            self._due.pop(operation, None)
+            if self._numbered.get(operation.number) is operation:
+                del self._numbered[operation.number]
+                if not operation.observed:
+                    self._cancelled.add(operation.number)
+                    self.kills += request.kind in (Kind.EXEC, Kind.LINE)
+                self._notify(Frame.RELEASE if operation.observed else Frame.CANCEL, operation.number)
+
+    def _mark_due(self, operation: Operation) -> None:
+        if operation in self._live:
+            self._due[operation] = None
+            self._wakeup.unpark_all()
+
+    def _notify(self, frame: Frame, number: int) -> None:
+        self._notices.append((frame, number))
+        self._wakeup.unpark_all()
+
+    async def run(self) -> None:
+        """Carries operations until `fail` is called or the guest breaks the protocol. See `error`."""
+        delay = 0.0
+        try:
+            while self.error is None:
+                self._moved = False
+                with trio.CancelScope() as self._connection:
+                    while not (self._live or self._cancelled):
+                        await self._wakeup.park()
+                    await trio.sleep(delay)
+                    await self._connect()
+                delay = 0 if self._moved else min(max(2 * delay, _FIRST_RETRY), _SLOWEST_RETRY)
+        finally:
+            self.fail(Error("the host has let go of this sandbox"))
+
+    async def _connect(self) -> None:
+        try:
+            stream = await self._dial()
+        except OSError:
+            return
+        except Error as error:
+            self.fail(error)
+            return
+        token, welcomed = os.urandom(8), trio.Event()
+        try:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(self._write, stream, token, welcomed)
+                await self._read(stream, wire.Parser(token), welcomed)
+                nursery.cancel_scope.cancel()
+        finally:
+            await trio.aclose_forcefully(stream)
+
+    async def _write(self, stream: trio.abc.Stream, token: bytes, welcomed: trio.Event) -> None:
+        # A stream that is broken for writing is soon at its end for reading, and `_read` ends the connection.
+        with contextlib.suppress(trio.BrokenResourceError, trio.ClosedResourceError, OSError):
+            await self._greet(stream, token, welcomed)
+            writer = wire.Writer(token)
+            while True:
+                self._gather(writer)
+                if writer.size:
+                    await self._send(stream, writer.take())
+                else:
+                    await self._wakeup.park()
+
+    async def _send(self, stream: trio.abc.Stream, data: bytes) -> None:
+        self._in_mid_send = True
+        await stream.send_all(data)
+        self._in_mid_send = False
+
+    async def _greet(self, stream: trio.abc.Stream, token: bytes, welcomed: trio.Event) -> None:
+        hello = wire.HELLO.pack(wire.HELLO_MAGIC, wire.VERSION, self._identity, token, token)
+        padding, patience = wire.PADDING, _TORN_HELLO_RETRY if self._in_mid_send else _HELLO_RETRY
+        await self._send(stream, hello)
+        while True:
+            with trio.move_on_after(patience):
+                await welcomed.wait()
+                return
+            await self._send(stream, padding + hello)
+            padding, patience = b"", min(2 * patience, _SLOWEST_HELLO_RETRY)
+
+    def _gather(self, writer: wire.Writer) -> None:
+        for frame, number in self._notices:
+            writer.add(frame, number)
+        self._notices.clear()
+        while self._due and writer.size < _BATCH_SIZE:
+            operation = next(iter(self._due))
+            del self._due[operation]
+            if not operation.number:
+                self._last_number = operation.number = self._last_number + 1
+                self._numbered[operation.number] = operation
+            if operation.write_due(writer):
+                self._due[operation] = None
+
+    async def _read(self, stream: trio.abc.Stream, parser: wire.Parser, welcomed: trio.Event) -> None:
+        pace = self._pace
+        try:
+            with contextlib.suppress(trio.BrokenResourceError, trio.ClosedResourceError, OSError):
+                while data := await stream.receive_some(_READ_SIZE):
+                    crumb = len(data) < _CRUMB
+                    for number, message in parser.feed(data):
+                        if isinstance(message, wire.Welcome):
+                            self._resume(message)
+                            welcomed.set()
+                            pace.owed += _FRAMES_PER_CONNECTION
+                        else:
+                            self._dispatch(number, message)
+                            pace.owed += 1
+                        crumb = False
+                        if pace.owed >= _FRAMES_PER_TURN:
+                            await pace.pay()
+                    pace.owed += _FRAMES_PER_CRUMB * crumb
+                    if pace.owed >= _FRAMES_PER_TURN:
+                        await pace.pay()
+            self._torn = 0 if self._moved else self._torn + parser.in_mid_frame
+            if self._torn >= _MAX_TORN:
+                raise Violation("only torn frames")
+        except Violation as violation:
+            self._blame(str(violation))
+        except Error as error:
+            self.fail(error)
+
+    def _resume(self, welcome: wire.Welcome) -> None:
+        if not 1 <= welcome.version <= wire.VERSION:
+            raise SandboxLost(
+                f"the sandbox's agent speaks version {welcome.version} of the protocol, "
+                f"and this dsec only up to {wire.VERSION}; upgrade dsec"
+            )
+        if not welcome.resumed:
+            for operation in self._numbered.values():
+                operation.restart(arrived=True)
+                operation.fail(Interrupted("the sandbox restarted, or another host took it over"))
+            self._numbered.clear()
+            self._cancelled.clear()
+        self._last_number = max(self._last_number, welcome.highest)
+        # The agent takes requests only in rising order, so those that never arrived go first.
+        unnumbered = [operation for operation in self._due if not operation.number]
+        self._due.clear()
+        for number, operation in self._numbered.items():
+            operation.restart(arrived=number <= welcome.highest)
+        self._due.update(dict.fromkeys(unnumbered))
+        self._notices = [(Frame.CANCEL, number) for number in self._cancelled]
+
+    def _dispatch(self, number: int, message: wire.Chunk | wire.State | Done | None) -> None:
+        operation = self._numbered.get(number)
+        if number > self._last_number:
+            raise Violation("a frame for an operation that was never begun")
+        if operation is not None and message is not None:
+            moved = operation.accept(message)
+        elif number in self._cancelled:
+            if moved := message is None:
+                self._cancelled.remove(number)
+        else:
+            moved = False
+            if isinstance(message, wire.State) and len(self._notices) < _MAX_NOTICES:
+                self._notify(Frame.RELEASE, number)  # the first was lost with its connection
+        if moved:
+            self._moved = True
+        else:
+            self._idle_frames += 1
+            if self._idle_frames > _MAX_IDLE_FRAMES:
+                raise Violation("a flood of frames that say nothing")

@@ -1,0 +1,126 @@
+"""What a sandbox needs of its backend."""
+
+import contextlib
+import os
+from collections.abc import AsyncIterator
+from typing import Protocol
+
+import trio
+
+from dsec.errors import Error, SandboxLost
+from dsec.spec import BackendName
+from dsec_fs.mount import Mount
+from dsec_fs.store import Progress
+from dsec_vmm.agent import Guest, Link
+from dsec_vmm.cell import Cell
+from dsec_vmm.linux.process import ProcessId
+from dsec_vmm.patience import patient
+from dsec_vmm.record import Memory, Plan
+from dsec_vmm.tasks import background
+
+_START_SECONDS = 120
+_CONSOLE_LINES = 30
+
+
+class StartFailed(Error):
+    """The sandbox did not come up. The lines after the first are the end of its console."""
+
+
+class Balloon(Protocol):
+    """Sizes are the bytes that the guest gives up, in whole MiB."""
+
+    async def size(self) -> int: ...
+
+    async def resize(self, size: int) -> None:
+        """The guest follows in its own time."""
+
+
+class Backend(Protocol):
+    """All that it needs of a sandbox is in its cell and its record, so a new process can take it up."""
+
+    name: BackendName
+    detail: str
+    """What it runs on, for `dsec-vm doctor`."""
+    notice: str | None
+    """What whoever gets a sandbox from it should be told."""
+    saves_processes: bool
+    launches: trio.Semaphore
+
+    async def start(
+        self, cell: Cell, plan: Plan, link: Link, mount: Mount, progress: Progress
+    ) -> tuple[ProcessId, Memory | None]:
+        """Runs the agent on the plan's layers and the cell's scratch disk. Also says what it was restored from."""
+
+    async def dial(self, cell: Cell) -> trio.abc.Stream:
+        """A stream to the agent, or OSError."""
+
+    async def wait_ended(self, cell: Cell, process: ProcessId) -> SandboxLost: ...
+
+    async def settle(self, link: Link) -> None:
+        """Asks the guest for whatever it should do before `freeze`."""
+
+    async def freeze(self, cell: Cell, process: ProcessId) -> None:
+        """Stops the sandbox in its tracks, with its files on its scratch disk."""
+
+    async def thaw(self, cell: Cell) -> None:
+        """Does nothing to one that is not frozen."""
+
+    async def wake(self, cell: Cell, link: Link) -> None:
+        """After `thaw`, puts right what the guest has missed."""
+
+    async def give_up_memory(
+        self, cell: Cell, plan: Plan, process: ProcessId, base: Memory | None
+    ) -> Memory | None:
+        """Saves a frozen sandbox's memory, so that its process may end. Or frees what it can, and returns None."""
+
+    async def restore(self, cell: Cell, plan: Plan, memory: Memory, mount: Mount) -> ProcessId:
+        """The new process is frozen, and has not touched the scratch disk. `BackendUnavailable` if it cannot."""
+
+    async def set_memory(self, cell: Cell, plan: Plan, size: int) -> None: ...
+
+    def balloon(self, cell: Cell, plan: Plan) -> Balloon | None:
+        """None if the host gets back by itself what the sandbox frees."""
+
+    async def limit_disk(self, cell: Cell, rate: int, iops: int) -> None:
+        """Bounds the bytes and the requests a second of the scratch disk. 0 is no limit."""
+
+    def write_back(self, cell: Cell, process: ProcessId) -> None:
+        """Cleans the page cache that the host holds for the scratch disk, so that it can be dropped. Blocks."""
+
+    def open_changes(
+        self, cell: Cell, guest: Guest
+    ) -> contextlib.AbstractAsyncContextManager[AsyncIterator[bytes]]:
+        """Streams the upper layer as native/agent/layer.h has it. The sandbox's processes stand still."""
+
+    def oom_kills(self, cell: Cell) -> int | None:
+        """None where only the guest knows."""
+
+    def release(self) -> None:
+        """Lets go of what it keeps for the sandboxes to come."""
+
+
+def launch_slots() -> trio.Semaphore:
+    """Bounds a backend's starts under way: more at once would each be slower, and none sooner."""
+    return trio.Semaphore(4 * len(os.sched_getaffinity(0)))
+
+
+def with_console(message: str, cell: Cell) -> str:
+    lines = [line for line in cell.read_console().splitlines() if line.strip()][-_CONSOLE_LINES:]
+    shown = ["  " + "".join(filter(str.isprintable, line[:300])) for line in lines]
+    return "\n".join([f"{message}; its console ends:", *shown]) if shown else message
+
+
+@contextlib.asynccontextmanager
+async def starting(cell: Cell, process: ProcessId) -> AsyncIterator[None]:
+    """Ends the block with `StartFailed` if the process ends, or the block takes too long."""
+
+    async def watch() -> None:
+        problem = f"did not answer in {patient(_START_SECONDS):g} s"
+        with trio.move_on_after(patient(_START_SECONDS)):
+            await process.wait()
+            problem = "stopped while it was starting"
+        raise StartFailed(with_console(f"the sandbox {problem}", cell))
+
+    async with background() as nursery:
+        nursery.start_soon(watch)
+        yield

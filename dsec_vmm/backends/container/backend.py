@@ -1,0 +1,222 @@
+"""A container: the agent as the first process under runc, on an overlay that only the container can see."""
+
+import contextlib
+import errno
+import fcntl
+import os
+import re
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+import msgspec
+import trio
+
+from dsec.errors import BackendUnavailable, Error, SandboxLost
+from dsec.spec import BackendName
+from dsec.units import format_size
+from dsec_fs import programs
+from dsec_fs.mount import Mount
+from dsec_fs.store import Progress
+from dsec_vmm.agent import Guest, Link
+from dsec_vmm.backends.base import StartFailed, launch_slots, starting, with_console
+from dsec_vmm.backends.container.config import runtime_config
+from dsec_vmm.backends.container.layers import LayerDevices
+from dsec_vmm.cell import Cell, connect, listen
+from dsec_vmm.commit.disks import open_tree
+from dsec_vmm.linux import cgroup, namespaces, syscalls
+from dsec_vmm.linux.loop import Loop
+from dsec_vmm.linux.process import ProcessId
+from dsec_vmm.record import Memory, Plan
+
+_AGENT = "agent.sock"
+_SCRATCH_DEVICE = "scratch"
+# Since Linux 5.13 ext4 loads the bitmap of every block group unasked: some hundred KiB for each idle container.
+_PREFETCHES = [int(part) for part in re.findall(r"\d+", os.uname().release)[:2]] >= [5, 13]
+_SCRATCH_OPTIONS = "noinit_itable,nobarrier" + ",no_prefetch_block_bitmaps" * _PREFETCHES
+
+
+class Containers:
+    name: BackendName = "container"
+    notice: str | None = None
+    saves_processes = False
+
+    def __init__(self) -> None:
+        runc = programs.find("runc")
+        if not os.path.exists("/dev/loop-control"):
+            raise BackendUnavailable("containers need loop devices, and /dev/loop-control is missing")
+        for kind in ("erofs", "overlay", "ext4"):
+            if not syscalls.has_filesystem(kind):
+                raise BackendUnavailable(f"containers need the file system {kind}, which this kernel lacks")
+        self.detail = f"runc, cgroup v{2 if cgroup.is_unified() else 1}"
+        self._runc = _sealed_copy(runc)
+        self._layers = LayerDevices()
+        self._kills_seen: dict[str, int] = {}
+        self.launches = launch_slots()
+
+    async def start(
+        self, cell: Cell, plan: Plan, link: Link, mount: Mount, progress: Progress
+    ) -> tuple[ProcessId, None]:
+        cgroup.expect_a_move()
+        # Shielded until runc is done: cut short, it could make a cgroup after the teardown.
+        with trio.CancelScope(shield=True), contextlib.ExitStack() as held:
+
+            def attach_layers() -> list[str]:
+                blobs = (mount.blob_path(layer.digest) for layer in plan.layers)
+                return [held.enter_context(self._layers.device(blob)) for blob in blobs]
+
+            try:
+                devices = await trio.to_thread.run_sync(attach_layers)
+                runc = await namespaces.run_unshared(lambda: self._launch(cell, plan, devices))
+            except OSError as error:
+                raise StartFailed(f"cannot set up the container's root: {error}") from error
+            if await runc.wait():
+                raise StartFailed(with_console("runc did not start the container", cell))
+        process = ProcessId.of(int((cell.run / "pid").read_text()))
+        async with starting(cell, process):
+            await link.ping()
+        return process, None
+
+    def _launch(self, cell: Cell, plan: Plan, devices: list[str]) -> ProcessId:
+        """runc's copy of this thread's mount namespace keeps only `root`, which keeps the rest alive."""
+        cell.run.mkdir()
+        os.chdir(cell.run)
+        syscalls.mount("dsec", _folder("mounts"), "tmpfs")
+        for n, device in enumerate(devices):
+            syscalls.mount(device, _folder(f"mounts/{n}"), "erofs", syscalls.MS_RDONLY)
+        with contextlib.closing(Loop.attach(cell.scratch, writable=True)) as scratch:
+            _mount_scratch(scratch, _folder("mounts/rw"))
+            os.symlink(scratch.path, _SCRATCH_DEVICE)
+        lower = ":".join(f"mounts/{n}" for n in reversed(range(len(plan.layers))))
+        options = f"lowerdir={lower},upperdir=mounts/rw/upper,workdir=mounts/rw/work"
+        syscalls.mount(
+            "overlay",
+            _folder("mounts/root"),
+            "overlay",
+            syscalls.MS_NODEV,
+            f"{options},index=off,metacopy=off,redirect_dir=off",
+        )
+        with open("mounts/config.json", "wb") as config:
+            config.write(msgspec.json.encode(runtime_config(plan.spec, cell.id, cell.cgroup.name)))
+        argv = [
+            f"/proc/self/fd/{self._runc}",
+            "--root",
+            f"{cell.run}/mounts/runc",
+            "run",
+            "--detach",
+            "--bundle",
+            "mounts",
+        ]
+        argv += ["--no-new-keyring", "--preserve-fds", "1", "--pid-file", f"{cell.run}/pid", cell.id]
+        with (
+            open(os.devnull, "rb") as nothing,
+            cell.console.open("ab") as console,
+            listen(cell.run / _AGENT) as agent,
+        ):
+            inherited = [nothing.fileno(), console.fileno(), console.fileno(), agent.fileno()]
+            return ProcessId.of(namespaces.spawn(argv, dict(enumerate(inherited))))
+
+    async def dial(self, cell: Cell) -> trio.abc.Stream:
+        return await connect(cell.run / _AGENT)
+
+    async def wait_ended(self, cell: Cell, process: ProcessId) -> SandboxLost:
+        if process.alive:
+            self._kills_seen[cell.id] = cell.cgroup.oom_kills()
+        try:
+            await process.wait()
+        finally:
+            kills_seen = self._kills_seen.pop(cell.id, 0)
+        # Nothing inside can signal the first process. It can only leave it no memory.
+        if cell.cgroup.oom_kills() > kills_seen:
+            return SandboxLost("the container filled its memory until its agent was killed", "guest")
+        return SandboxLost(with_console("the container's first process was ended", cell))
+
+    async def settle(self, link: Link) -> None:
+        await link.control("stop-clock")  # or time-outs would run out during the pause
+
+    async def freeze(self, cell: Cell, process: ProcessId) -> None:
+        await cell.cgroup.freeze()
+        await trio.to_thread.run_sync(self.write_back, cell, process)
+
+    async def thaw(self, cell: Cell) -> None:
+        cell.cgroup.thaw()
+
+    async def wake(self, cell: Cell, link: Link) -> None:
+        await link.control("start-clock")
+
+    async def give_up_memory(self, cell: Cell, plan: Plan, process: ProcessId, base: Memory | None) -> None:
+        await trio.to_thread.run_sync(cell.cgroup.reclaim)
+
+    async def restore(self, cell: Cell, plan: Plan, memory: Memory, mount: Mount) -> ProcessId:
+        raise BackendUnavailable("a container cannot take over the memory of a VM")
+
+    async def set_memory(self, cell: Cell, plan: Plan, size: int) -> None:
+        try:
+            await trio.to_thread.run_sync(cell.cgroup.limit_memory, size)
+        except OSError as error:
+            if error.errno != errno.EBUSY:
+                raise
+            raise Error(f"the sandbox is using more than {format_size(size)} of memory") from None
+
+    def balloon(self, cell: Cell, plan: Plan) -> None:
+        return None
+
+    async def limit_disk(self, cell: Cell, rate: int, iops: int) -> None:
+        device = os.stat(cell.run / _SCRATCH_DEVICE).st_rdev
+        number = f"{os.major(device)}:{os.minor(device)}"
+        await trio.to_thread.run_sync(cell.cgroup.limit_io, number, rate, iops)
+
+    def write_back(self, cell: Cell, process: ProcessId) -> None:
+        syscalls.sync_filesystem(f"/proc/{process.pid}/root")
+
+    @contextlib.asynccontextmanager
+    async def open_changes(self, cell: Cell, guest: Guest) -> AsyncIterator[AsyncIterator[bytes]]:
+        """Nothing inside can see the upper layer. A second mount of its device is the same file system."""
+
+        def enter() -> None:
+            mount_scratch_again(cell, str(cell.run))
+            os.chdir(cell.run / "upper")
+
+        try:
+            await cell.cgroup.freeze()
+            async with open_tree(enter) as changes:
+                yield changes
+        finally:
+            cell.cgroup.thaw()
+
+    def oom_kills(self, cell: Cell) -> int:
+        kills = cell.cgroup.oom_kills()
+        if cell.id in self._kills_seen:
+            self._kills_seen[cell.id] = kills
+        return kills
+
+    def release(self) -> None:
+        self._layers.release()
+        os.close(self._runc)
+
+
+def _sealed_copy(program: str) -> int:
+    """runc makes such a copy of itself for each container, and starts again, unless it already runs from one."""
+    with open(os.memfd_create("runc", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING), "wb") as copy:
+        copy.write(Path(program).read_bytes())
+        copy.flush()
+        seals = fcntl.F_SEAL_SEAL | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_WRITE
+        fcntl.fcntl(copy, fcntl.F_ADD_SEALS, seals)
+        # Read-only, since Linux will not run a file that is open for writing.
+        return os.open(f"/proc/self/fd/{copy.fileno()}", os.O_RDONLY)
+
+
+def mount_scratch_again(cell: Cell, folder: str) -> None:
+    scratch = Loop.reopen(os.readlink(cell.run / _SCRATCH_DEVICE), cell.scratch)
+    if scratch is None:
+        raise Error("the container has let go of its disk")
+    with contextlib.closing(scratch):
+        _mount_scratch(scratch, folder)
+
+
+def _mount_scratch(device: Loop, folder: str) -> None:
+    syscalls.mount(device.path, folder, "ext4", syscalls.MS_NOATIME, _SCRATCH_OPTIONS)
+
+
+def _folder(path: str) -> str:
+    os.mkdir(path)
+    return path

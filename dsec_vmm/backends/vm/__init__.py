@@ -1,0 +1,1 @@
+"""Virtual machines: Firecracker and QEMU, on one kernel and one agent."""

@@ -1,0 +1,246 @@
+"""The backend of a sandbox whose image is a disk. The plan's one layer is the disk, and the cell's scratch
+file is its overlay. So pausing, forking and evicting it are as for any VM."""
+
+import contextlib
+import dataclasses
+import logging
+import os
+import shutil
+import socket
+import weakref
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from pathlib import Path
+from typing import NoReturn
+
+import msgspec
+import trio
+
+from dsec.errors import Error, InvalidSpec, NoAgent, SandboxLost
+from dsec.spec import Spec
+from dsec_fs.mount import Mount
+from dsec_fs.store import Progress, StoreError
+from dsec_fs.store.manifest import Boot
+from dsec_vmm.agent import Guest, Link
+from dsec_vmm.agent.operation import Interrupted
+from dsec_vmm.backends.base import StartFailed, starting, with_console
+from dsec_vmm.backends.vm import vmm
+from dsec_vmm.backends.vm.backend import NoTemplate, VirtualMachines, new_jail, shape_of
+from dsec_vmm.backends.vm.disk import overlay, pc
+from dsec_vmm.backends.vm.disk.authority import Authority
+from dsec_vmm.backends.vm.disk.booting import wait_booted
+from dsec_vmm.backends.vm.disk.first_boots import FirstBoot, FirstBoots
+from dsec_vmm.backends.vm.disk.watch import Ended, Watch
+from dsec_vmm.backends.vm.jail import SCRATCH, Jail
+from dsec_vmm.backends.vm.vmm import VmmFailed
+from dsec_vmm.cell import Cell
+from dsec_vmm.linux.process import ProcessId
+from dsec_vmm.patience import patient
+from dsec_vmm.record import Memory, Plan
+from dsec_vmm.storage import Storage
+from dsec_vmm.tasks import background
+
+_ANSWER_SECONDS = 60
+
+log = logging.getLogger(__name__)
+
+
+def check_spec(spec: Spec, boot: Boot) -> Spec:
+    """The spec with the one backend that can boot a disk."""
+    if spec.backend not in (None, "fullvm"):
+        raise InvalidSpec(
+            f"{spec.image} is a bootable disk, so it needs the backend fullvm, not {spec.backend}"
+        )
+    if not boot.agent and (spec.entrypoint or spec.command):
+        raise NoAgent(f"{spec.image} is a disk without dsec's agent, so no command can be started in it")
+    return dataclasses.replace(spec, backend="fullvm")
+
+
+async def _no_kernel(_progress: Progress) -> NoReturn:
+    raise AssertionError("a disk brings its own kernel")
+
+
+class BootedDisks(VirtualMachines):
+    def __init__(self, machine: pc.Pc, storage: Storage, folder: Path, notice: str | None) -> None:
+        super().__init__("fullvm", machine, storage, folder, _no_kernel, notice)
+        self._pc, self._first_boots = machine, FirstBoots(storage.system, folder, machine)
+        self._watches: dict[str, Watch] = {}
+        self._streams = weakref.WeakValueDictionary[str, trio.SocketStream]()
+
+    async def start(
+        self, cell: Cell, plan: Plan, link: Link, mount: Mount, progress: Progress
+    ) -> tuple[ProcessId, Memory | None]:
+        if not cell.scratch.exists():  # else it has lost its memory, and boots on what it wrote
+            if os.environ.get("DSEC_TEMPLATES") != "0":
+                with contextlib.suppress(NoTemplate):
+                    return await self._start_from_first_boot(cell, plan, link, mount, progress)
+            await _blank_overlay(cell, plan)
+        process = await self._boot_disk(cell, plan, link, mount, progress)
+        await self.wake(cell, link)
+        return process, None
+
+    async def _start_from_first_boot(
+        self, cell: Cell, plan: Plan, link: Link, mount: Mount, progress: Progress
+    ) -> tuple[ProcessId, Memory]:
+        async def make() -> FirstBoot:
+            # Others wait for this boot, so a small fraction of a CPU must not slow it.
+            unthrottled = msgspec.structs.replace(plan, spec=dataclasses.replace(plan.spec, cpus=shape.vcpus))
+            await _blank_overlay(cell, plan)
+            process = await self._boot_disk(cell, unthrottled, link, mount, progress)
+            try:
+                await self.settle(link)
+                link.drop()
+                await self.freeze(cell, process)
+                memory = await self.give_up_memory(cell, plan, process, None)
+                return await trio.to_thread.run_sync(boots.keep, name, memory, cell)
+            except (VmmFailed, StoreError) as error:
+                log.warning("cannot save the first boot, so %s boots again: %s", cell.id, error)
+                raise NoTemplate from error
+            finally:
+                await cell.stop()
+
+        def unpack() -> None:
+            shutil.copyfile(mount.blob_path(boot.overlay.digest), cell.scratch)
+            shutil.copyfile(mount.blob_path(boot.console.digest), cell.console)
+
+        boots, shape = self._first_boots, shape_of(plan.spec)
+        boot = await boots.get(name := boots.name(plan, shape), make)
+        try:
+            await self._storage.hold(msgspec.structs.astuple(boot))
+            await trio.to_thread.run_sync(unpack, limiter=self._storage.long_jobs)
+            process = await self.restore(cell, plan, boots.memory(boot), mount)
+            async with starting(cell, process):
+                await self.thaw(cell)
+                with contextlib.suppress(NoAgent):
+                    await super().wake(cell, link)
+        except (StartFailed, VmmFailed, StoreError, OSError) as error:
+            log.warning("cannot restore the first boot, so %s boots cold: %s", cell.id, error)
+            await cell.stop()
+            await trio.to_thread.run_sync(boots.discard, name, boot)
+            raise NoTemplate from error
+        return process, boots.memory(boot)
+
+    async def _boot_disk(
+        self, cell: Cell, plan: Plan, link: Link, mount: Mount, progress: Progress
+    ) -> ProcessId:
+        assert plan.config.boot is not None
+        await trio.to_thread.run_sync(progress, "booting", 0, None)
+        cell.console.write_bytes(b"")  # or an earlier boot's words would be taken for this one's
+        process = await self._pc.launch(
+            await new_jail(cell, plan), plan, shape_of(plan.spec), _disks(cell, plan, mount)
+        )
+        with self._watching(cell, process) as watch:
+            watch.agent_left_at = trio.current_time()
+            await wait_booted(cell, plan.spec.image, plan.config.boot, link, watch)
+        return process
+
+    async def restore(self, cell: Cell, plan: Plan, memory: Memory, mount: Mount) -> ProcessId:
+        self._check(memory)
+        await mount.note_start([memory.pages.digest])
+        files = {vmm.MEMORY: mount.blob_path(memory.pages.digest), **_disks(cell, plan, mount)}
+        jail = await new_jail(cell, plan)
+        try:
+            process = await self._pc.launch(jail, plan, shape_of(plan.spec), files)
+            async with starting(cell, process):
+                await self._pc.load_state(jail, mount.blob_path(memory.state.digest))
+        except OSError as error:
+            raise StartFailed(f"cannot open the saved machine: {error}") from error
+        return process
+
+    @contextlib.contextmanager
+    def _watching(self, cell: Cell, process: ProcessId) -> Iterator[Watch]:
+        def hang_up() -> None:
+            if stream := self._streams.get(cell.id):
+                with contextlib.suppress(OSError):
+                    stream.socket.shutdown(socket.SHUT_RDWR)
+
+        watch = self._watches[cell.id] = Watch(cell, process, hang_up)
+        try:
+            yield watch
+        finally:
+            if self._watches.get(cell.id) is watch:
+                del self._watches[cell.id]
+
+    async def wait_ended(self, cell: Cell, process: ProcessId) -> SandboxLost:
+        try:
+            with self._watching(cell, process) as watch:
+                await watch.run()
+        except Ended as end:
+            return SandboxLost(with_console(str(end), cell), end.cause)
+
+    async def dial(self, cell: Cell) -> trio.abc.Stream:
+        """Only a new agent's first welcome says that it is new, so no greeting may lie in wait for it."""
+        if (watch := self._watches.get(cell.id)) and watch.agent_left_at is not None:
+            raise ConnectionRefusedError("the agent is away")
+        stream = await super().dial(cell)
+        assert isinstance(stream, trio.SocketStream)
+        self._streams[cell.id] = stream
+        return stream
+
+    async def expect_agent(self, cell: Cell, plan: Plan) -> None:
+        """Waits out a reboot."""
+        boot = plan.config.boot
+        assert boot is not None
+        while boot.agent and (watch := self._watches.get(cell.id)) and watch.agent_left_at is not None:
+            if trio.current_time() > watch.agent_left_at + patient(boot.timeout):
+                raise NoAgent(
+                    f"the guest's agent stopped more than {patient(boot.timeout):g} s ago, and has not come back; "
+                    "the console and the screen may show why"
+                )
+            with trio.move_on_after(1):  # the sandbox may have ended, or have been paused
+                await watch.wait_agent(present=True)
+
+    async def settle(self, link: Link) -> None:
+        with contextlib.suppress(NoAgent):
+            await super().settle(link)
+
+    async def wake(self, cell: Cell, link: Link) -> None:
+        """A guest that is rebooting needs nothing, and one that has hung must still show its screen."""
+
+        async def give_up_without_agent(watch: Watch) -> None:
+            await watch.wait_agent(present=False)
+            waiting.cancel()
+
+        with (
+            trio.move_on_after(patient(_ANSWER_SECONDS)) as waiting,
+            contextlib.suppress(NoAgent, Interrupted),
+        ):
+            async with background() as nursery:
+                if watch := self._watches.get(cell.id):
+                    nursery.start_soon(give_up_without_agent, watch)
+                await super().wake(cell, link)
+
+    @contextlib.asynccontextmanager
+    async def open_changes(self, cell: Cell, guest: Guest) -> AsyncIterator[AsyncIterator[bytes]]:
+        """Streams the overlay, as a power cut just after a `sync` would leave it."""
+
+        async def pieces() -> AsyncGenerator[bytes, None]:
+            while piece := await file.read(4 << 20):
+                yield piece
+
+        authority = Authority(guest)
+        try:
+            with trio.move_on_after(patient(_ANSWER_SECONDS)) as syncing, contextlib.suppress(NoAgent):
+                await authority.take_out()
+                await self.settle(guest.link)
+            if syncing.cancelled_caught:
+                raise Error(f"the guest did not write its files back in {patient(_ANSWER_SECONDS):g} s")
+            await self._pc.freeze(Jail(cell))
+            async with (
+                await trio.open_file(cell.scratch, "rb") as file,
+                contextlib.aclosing(pieces()) as stream,
+            ):
+                yield stream
+        finally:
+            with trio.CancelScope(shield=True):
+                await self.thaw(cell)
+            await authority.put_back()
+        await self.wake(cell, guest.link)
+
+
+def _disks(cell: Cell, plan: Plan, mount: Mount) -> dict[str, Path]:
+    return {SCRATCH: cell.scratch, pc.BASE: mount.blob_path(plan.layers[0].digest)}
+
+
+async def _blank_overlay(cell: Cell, plan: Plan) -> None:
+    size = overlay.disk_size(plan.layers[0].size, plan.spec.disk)
+    await trio.to_thread.run_sync(overlay.create, cell.scratch, size)

@@ -1,0 +1,69 @@
+"""A VM's private overlay: a qcow2 file of what it has written. QEMU is told what lies below.
+
+Its bytes were written by a process that a guest may have taken over. So no program is let loose on it, and
+`changes` reads only the two tables.
+"""
+
+import os
+import struct
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+
+from dsec.errors import Error
+from dsec_fs import programs
+
+_CLUSTER_BITS = 16
+_CLUSTER = 1 << _CLUSTER_BITS
+_ENTRIES = _CLUSTER // 8
+_HEADER = struct.Struct(">4sI12xIQ4xIQ")
+_OFFSET, _READS_ZEROS, _COMPRESSED = 0x00FF_FFFF_FFFF_FE00, 1, 1 << 62
+_ZEROS = bytes(_CLUSTER)
+
+
+def disk_size(image: int, asked: int) -> int:
+    """As the guest sees it. A disk can grow, but not shrink."""
+    return -(-max(image, asked) // 512) * 512
+
+
+def largest(written: int) -> int:
+    """The file's size once so much has been written, with room for its tables."""
+    return written + written // 256 + (32 << 20)
+
+
+def create(path: Path, size: int) -> None:
+    options = f"compat=1.1,cluster_size={_CLUSTER}"
+    command = [programs.find("qemu-img"), "create", "-qf", "qcow2", "-o", options, str(path), str(size)]
+    if (made := subprocess.run(command, capture_output=True, text=True, check=False)).returncode:
+        raise Error(f"cannot make an overlay of {size} bytes: {' '.join(made.stderr.split())}")
+
+
+def changes(file: IO[bytes], size: int) -> Iterator[tuple[int, bytes]]:
+    """The offset and bytes of each cluster that has been written or trimmed, in order."""
+    unread = file.seek(0, os.SEEK_END) + _CLUSTER
+
+    def read(offset: int, length: int) -> bytes:
+        nonlocal unread
+        if (unread := unread - length) < 0:  # it names one cluster many times
+            raise Error("the disk's overlay is damaged")
+        file.seek(min(offset, 1 << 43))
+        return file.read(length).ljust(length, b"\0")
+
+    magic, version, bits, found, tables, first = _HEADER.unpack(read(0, _HEADER.size))
+    if (magic, version, bits, found) != (b"QFI\xfb", 3, _CLUSTER_BITS, size):
+        raise Error("the disk's overlay is damaged")
+    tables = min(tables, -(-size // (_CLUSTER * _ENTRIES)))
+    for number, (table,) in enumerate(struct.iter_unpack(">Q", read(first, 8 * tables))):
+        if not table & _OFFSET:
+            continue
+        offsets = range(number * _ENTRIES * _CLUSTER, size, _CLUSTER)
+        for offset, (entry,) in zip(
+            offsets, struct.iter_unpack(">Q", read(table & _OFFSET, _CLUSTER)), strict=False
+        ):
+            if entry & _COMPRESSED:
+                raise Error("the disk's overlay is damaged")
+            if entry & _READS_ZEROS:
+                yield offset, _ZEROS[: size - offset]
+            elif entry & _OFFSET:
+                yield offset, read(entry & _OFFSET, min(_CLUSTER, size - offset))

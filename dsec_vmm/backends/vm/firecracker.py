@@ -1,0 +1,201 @@
+"""Firecracker under its jailer, driven over its HTTP API."""
+
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import h11
+import msgspec
+import trio
+
+from dsec.errors import BackendUnavailable
+from dsec_vmm import cell
+from dsec_vmm.backends.vm import kvm, release, vmm
+from dsec_vmm.backends.vm.jail import DRIVES, MAC, SCRATCH, TAP, Jail
+from dsec_vmm.backends.vm.vmm import Shape, VmmFailed
+from dsec_vmm.linux.process import ProcessId
+from dsec_vmm.patience import patient
+from dsec_vmm.sparse import read_data
+
+_API, _VSOCK, _CONFIG, _LOG, _CHANGES = "api.sock", "vsock.sock", "config.json", "log", "changes"
+_AGENT_PORT = 52  # as in native/agent/vm.c
+_CONNECT_SECONDS = 1
+_MAX_ANSWER = 1 << 20
+
+
+class _Balloon(msgspec.Struct):
+    actual_mib: int
+
+
+class Firecracker:
+    layout = 1
+
+    def __init__(self, folder: Path) -> None:
+        if os.statvfs(folder).f_flag & (os.ST_NODEV | os.ST_NOEXEC):
+            raise BackendUnavailable(
+                f"its jailer cannot use {folder.parent}, which is mounted nodev or noexec"
+            )
+        self._folder = folder
+        self.version = f"Firecracker {release.install(folder)}"
+        self.processor = kvm.processor()
+
+    async def boot(self, jail: Jail, shape: Shape, files: Mapping[str, Path]) -> ProcessId:
+        config = {
+            "boot-source": {
+                "kernel_image_path": vmm.KERNEL,
+                "initrd_path": vmm.INITRAMFS,
+                "boot_args": f"{vmm.COMMAND_LINE} reboot=k pci=off dsec_vsock=1",
+            },
+            "machine-config": {
+                "vcpu_count": shape.vcpus,
+                "mem_size_mib": shape.memory >> 20,
+                "track_dirty_pages": True,
+            },
+            "drives": [
+                {
+                    "drive_id": name,
+                    "path_on_host": name,
+                    "is_root_device": False,
+                    "is_read_only": name != SCRATCH,
+                }
+                for name in DRIVES
+            ],
+            "network-interfaces": [{"iface_id": "net", "host_dev_name": TAP, "guest_mac": MAC}],
+            "vsock": {"guest_cid": 3, "uds_path": _VSOCK},
+            "balloon": {"amount_mib": 0, "deflate_on_oom": False, "stats_polling_interval_s": 60},
+        }
+        jail.add_file(_CONFIG, contents=msgspec.json.encode(config))
+        return await self._launch(jail, files, self.version, "--config-file", _CONFIG)
+
+    def _programs(self, version: str) -> Path:
+        return release.kept_in(self._folder, version.removeprefix("Firecracker "))
+
+    def has_version(self, version: str) -> bool:
+        return version.startswith("Firecracker ") and self._programs(version).is_dir()
+
+    async def launch_to_restore(
+        self, jail: Jail, shape: Shape, files: Mapping[str, Path], version: str
+    ) -> ProcessId:
+        return await self._launch(jail, files, version)
+
+    async def _launch(self, jail: Jail, files: Mapping[str, Path], version: str, *more: str) -> ProcessId:
+        jail.add_file(_LOG)
+        programs = self._programs(version)
+        argv = [
+            *(f"{programs}/jailer", "--id", "vm", "--exec-file", f"{programs}/firecracker"),
+            *("--uid", str(jail.uid), "--gid", str(jail.uid), "--chroot-base-dir", str(jail.cell.run)),
+            *("--", "--api-sock", _API, "--log-path", _LOG, *more),
+        ]
+        return await jail.launch(argv, files)
+
+    async def load(self, jail: Jail) -> None:
+        memory = {"backend_type": "File", "backend_path": vmm.MEMORY}
+        await _ask(
+            jail,
+            "PUT /snapshot/load",
+            snapshot_path=vmm.STATE,
+            mem_backend=memory,
+            enable_diff_snapshots=True,
+        )
+
+    async def write_state(self, jail: Jail) -> None:
+        # Each diff is written over the last, so the file holds every change since the VMM started.
+        await _ask(
+            jail,
+            "PUT /snapshot/create",
+            snapshot_type="Diff",
+            snapshot_path=vmm.NEW_STATE,
+            mem_file_path=_CHANGES,
+        )
+
+    async def freeze(self, jail: Jail) -> None:
+        await _ask(jail, "PATCH /vm", state="Paused")
+
+    async def thaw(self, jail: Jail) -> None:
+        await _ask(jail, "PATCH /vm", state="Resumed")
+
+    def changed_memory(self, jail: Jail, process: ProcessId) -> Iterator[tuple[int, bytes]]:
+        with open(cell.open_untrusted(jail.root / _CHANGES), "rb") as changes:
+            if os.fstatvfs(changes.fileno()).f_frsize > vmm.PAGE:
+                raise VmmFailed("saving a microVM needs DSEC_HOME on a file system with blocks of 4 KiB")
+            yield from read_data(changes.fileno())
+
+    async def dial(self, jail: Jail) -> trio.abc.Stream:
+        stream = await cell.connect(jail.root / _VSOCK)
+        try:
+            byte = b""
+            with trio.move_on_after(
+                patient(_CONNECT_SECONDS)
+            ):  # a request can be lost in the reset after a restore
+                await stream.send_all(b"CONNECT %d\n" % _AGENT_PORT)
+                # The agent may speak at once, so read no further than the end of `OK PORT`.
+                for _ in range(len("OK 4294967295\n")):
+                    if (byte := bytes(await stream.receive_some(1))) in (b"", b"\n"):
+                        break
+            if byte != b"\n":
+                raise ConnectionRefusedError("the agent is not listening")
+        except BaseException as error:
+            stream.socket.close()
+            if isinstance(error, trio.BrokenResourceError):
+                raise ConnectionResetError("Firecracker closed its vsock") from error
+            raise
+        return stream
+
+    async def set_balloon(self, jail: Jail, shape: Shape, size: int) -> None:
+        await _ask(jail, "PATCH /balloon", amount_mib=size >> 20)
+
+    async def balloon(self, jail: Jail, shape: Shape) -> int:
+        return (
+            msgspec.json.decode(await _ask(jail, "GET /balloon/statistics"), type=_Balloon).actual_mib << 20
+        )
+
+    async def limit_disk(self, jail: Jail, rate: int, iops: int) -> None:
+        # A bucket of no size is no limit.
+        limiter = {
+            "bandwidth": {"size": rate, "refill_time": 1000},
+            "ops": {"size": iops, "refill_time": 1000},
+        }
+        await _ask(jail, f"PATCH /drives/{SCRATCH}", drive_id=SCRATCH, rate_limiter=limiter)
+
+    def exited_by_itself(self, jail: Jail) -> bool:
+        return "exiting successfully" in cell.read_tail(jail.root / _LOG)
+
+
+def api_socket(jail: Jail) -> Path:
+    return jail.root / _API
+
+
+async def _ask(jail: Jail, request: str, **fields: object) -> bytes:
+    method, target = request.split()
+    body = msgspec.json.encode(fields) if fields else b""
+    http = h11.Connection(h11.CLIENT)
+    head = h11.Request(
+        method=method, target=target, headers=[("Host", "vm"), ("Content-Length", str(len(body)))]
+    )
+    status, answer = 0, b""
+    try:
+        async with vmm.deadline(f"Firecracker did not answer {request}"), await _connect(jail) as stream:
+            await stream.send_all(http.send(head) + http.send(h11.Data(body)))
+            while not isinstance(event := http.next_event(), h11.EndOfMessage) and len(answer) < _MAX_ANSWER:
+                if event is h11.NEED_DATA:
+                    http.receive_data(bytes(await stream.receive_some()))
+                elif isinstance(event, h11.Response):
+                    status = event.status_code
+                elif isinstance(event, h11.Data):
+                    answer += event.data
+    except (OSError, trio.BrokenResourceError, h11.ProtocolError) as error:
+        raise VmmFailed(f"Firecracker did not answer {request}: {error}") from error
+    if status >= 300:
+        raise VmmFailed(f"Firecracker refused {request}: {answer[:500].decode(errors='replace')}")
+    return answer
+
+
+async def _connect(jail: Jail) -> trio.SocketStream:
+    """Firecracker gives no sign when its socket is ready."""
+    while True:
+        try:
+            return await cell.connect(api_socket(jail))
+        except (FileNotFoundError, ConnectionRefusedError):
+            if not jail.cell.cgroup.processes():
+                raise
+            await trio.sleep(0.002)

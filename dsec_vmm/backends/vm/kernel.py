@@ -1,0 +1,101 @@
+"""The guest kernel and the initramfs that holds the agent, as blobs."""
+
+import hashlib
+import importlib.resources
+import io
+import os
+import stat
+import subprocess
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+
+import msgspec
+
+from dsec.errors import BackendUnavailable, ImageNotFound
+from dsec_fs import programs
+from dsec_fs.store import Blob, Manifest, Progress, Store
+from dsec_vmm import agent
+
+_STOCK = "kernel:stock"
+
+
+class Boot(msgspec.Struct, frozen=True):
+    kernel: Blob
+    initramfs: Blob
+
+
+def ensure_boot(store: Store, progress: Progress) -> Boot:
+    """The kernel in the folder DSEC_KERNEL, or else Debian's, with this release's agent."""
+    kernel = (
+        _own_kernel(store, Path(own)) if (own := os.environ.get("DSEC_KERNEL")) else _stock(store, progress)
+    )
+    init = agent.BINARY.read_bytes()
+    name = "boot:1-" + hashlib.sha256(msgspec.json.encode(kernel.files) + init).hexdigest()[:32]
+    try:
+        files = store.resolve(name).files
+    except ImageNotFound:
+        # Linux unpacks archives that follow one another.
+        initramfs = store.read_blob(kernel.files["modules"]) + _cpio({"init": init})
+        # QEMU 10 puts the ACPI tables at the end of the last page of memory, and then the initramfs over them.
+        initramfs += bytes((4 - len(initramfs)) % 4096)
+        with store.writer() as writer:
+            files = {"kernel": kernel.files["kernel"], "initramfs": writer.put_blob(io.BytesIO(initramfs))}
+            store.tag(name, Manifest(files=files), writer)
+    return Boot(**files)
+
+
+def _stock(store: Store, progress: Progress) -> Manifest:
+    try:
+        return store.resolve(_STOCK)
+    except ImageNotFound:
+        pass
+    for program in ("mmdebstrap", "lz4", "depmod"):
+        programs.find(program)
+    recipe = importlib.resources.files("dsec_images") / "kernel" / "build"
+    with tempfile.TemporaryDirectory() as folder:
+        os.chmod(folder, 0o755)  # apt downloads as its own user
+        progress("fetching the guest kernel", 0, None)
+        built = subprocess.run(["sh", str(recipe), folder], capture_output=True, text=True, check=False)
+        if built.returncode:
+            raise BackendUnavailable(
+                f"cannot fetch the guest kernel: {' '.join(built.stderr.split())[-400:]}"
+            )
+        return _put_kernel(store, _STOCK, Path(folder))
+
+
+def _own_kernel(store: Store, folder: Path) -> Manifest:
+    if not (folder / "vmlinux").is_file():
+        raise BackendUnavailable(f"DSEC_KERNEL: {folder} is not a folder with a file named vmlinux")
+    contents = hashlib.sha256()
+    for file in (folder / "vmlinux", *sorted(folder.glob("modules/*.ko"))):
+        contents.update(os.fsencode(file.name) + file.read_bytes())
+    name = f"kernel:{contents.hexdigest()[:32]}"
+    try:
+        return store.resolve(name)
+    except ImageNotFound:
+        return _put_kernel(store, name, folder)
+
+
+def _put_kernel(store: Store, name: str, folder: Path) -> Manifest:
+    modules = {f"modules/{file.name}": file.read_bytes() for file in sorted(folder.glob("modules/*.ko"))}
+    archive = _cpio({"modules": None, **modules})
+    with store.writer() as writer:
+        files = {
+            "kernel": writer.put_blob(folder / "vmlinux"),
+            "modules": writer.put_blob(io.BytesIO(archive)),
+        }
+        store.tag(name, Manifest(files=files), writer)
+    return Manifest(files=files)
+
+
+def _cpio(files: Mapping[str, bytes | None]) -> bytes:
+    """An archive in the `newc` format. None is a directory."""
+    archive = bytearray()
+    for inode, (name, data) in enumerate([*files.items(), ("TRAILER!!!", b"")], 1):
+        mode = (stat.S_IFDIR if data is None else stat.S_IFREG) | 0o755
+        path = os.fsencode(name) + b"\0"
+        fields = (inode, mode, 0, 0, 1, 0, len(data or b""), 0, 0, 0, 0, len(path), 0)
+        for part in (b"070701" + b"%08x" * 13 % fields + path, data or b""):
+            archive += part + bytes(-len(part) % 4)
+    return bytes(archive)

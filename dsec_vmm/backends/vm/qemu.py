@@ -1,0 +1,153 @@
+"""QEMU's `microvm` machine, on KVM or emulated, driven over QMP."""
+
+import contextlib
+import re
+import subprocess
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import trio
+
+from dsec_fs import programs
+from dsec_vmm import cell
+from dsec_vmm.backends.vm import kvm, qmp, vmm
+from dsec_vmm.backends.vm.jail import DRIVES, MAC, SCRATCH, TAP, Jail
+from dsec_vmm.backends.vm.pagemap import private_pages
+from dsec_vmm.backends.vm.vmm import Shape
+from dsec_vmm.linux.process import ProcessId
+
+_MONITOR, _AGENT = "monitor.sock", "agent.sock"
+_SHIM = Path(__file__).with_name("qemu-shim.so")
+_PID_FILE = "running"  # QEMU deletes it on any orderly exit
+
+
+def commands(of: cell.Cell) -> contextlib.AbstractAsyncContextManager[qmp.Monitor]:
+    return qmp.open_monitor(of.run / _MONITOR)
+
+
+class Qemu:
+    layout = 1
+
+    def __init__(self, *, emulated: bool) -> None:
+        self._program = Path(programs.find("qemu-system-x86_64")).resolve()
+        self._setpriv = programs.find("setpriv")
+        self._emulated = emulated
+        # An emulated guest reads the host's time-stamp counter, and can hang while it measures the rate.
+        self._tsc_khz = round(float(kvm.cpu_field("bogomips")) * 500)
+        banner = subprocess.run(
+            [self._program, "--version"], capture_output=True, text=True, check=False
+        ).stdout
+        # Within a series, such as 7.2, QEMU keeps its saved state compatible.
+        self.version = " ".join(["QEMU", *re.findall(r"version (\d+\.\d+)", banner)[:1]])
+        self.processor = f"emulated at {self._tsc_khz / 1e6:.1f} GHz" if emulated else kvm.processor()
+
+    async def boot(self, jail: Jail, shape: Shape, files: Mapping[str, Path]) -> ProcessId:
+        jail.add_file(vmm.MEMORY, shape.memory)
+        tuning = f" tsc_early_khz={self._tsc_khz} tsc=reliable mitigations=off" if self._emulated else ""
+        boot = [
+            "-kernel",
+            vmm.KERNEL,
+            "-initrd",
+            vmm.INITRAMFS,
+            "-append",
+            f"{vmm.COMMAND_LINE} reboot=t{tuning}",
+        ]
+        return await self._launch(jail, files, [*self._machine(shape), *boot])
+
+    def has_version(self, version: str) -> bool:
+        return version == self.version
+
+    async def launch_to_restore(
+        self, jail: Jail, shape: Shape, files: Mapping[str, Path], version: str
+    ) -> ProcessId:
+        with await trio.to_thread.run_sync(files[vmm.STATE].open, "rb") as state:
+            options = [*self._machine(shape), "-S", "-incoming", "fd:5"]
+            return await self._launch(jail, files, options, state.fileno())
+
+    async def _launch(
+        self,
+        jail: Jail,
+        files: Mapping[str, Path],
+        options: Sequence[str],
+        *descriptors: int,
+        through: Sequence[str] = (),
+    ) -> ProcessId:
+        """The monitor is descriptor 3, the agent's port 4, and the rest follow. `through` runs QEMU."""
+        argv = [
+            *(self._setpriv, f"--reuid={jail.uid}", f"--regid={jail.uid}"),
+            *("--clear-groups", "--bounding-set=-all", "--nnp", *through),
+            *("env", f"LD_PRELOAD=/{_SHIM.name}", str(self._program), *options),
+        ]
+        with cell.listen(jail.cell.run / _MONITOR) as monitor, cell.listen(jail.cell.run / _AGENT) as agent:
+            inherited = [monitor.fileno(), agent.fileno(), *descriptors]
+            return await jail.launch(argv, files, inherited, lambda: self._confine(jail))
+
+    def _confine(self, jail: Jail) -> None:
+        jail.add_file(_SHIM.name, contents=_SHIM.read_bytes())  # a copy, since ours may be root's alone
+        jail.enter(self._program, ["null", "urandom", "net/tun", *([] if self._emulated else ["kvm"])])
+
+    def _machine(self, shape: Shape) -> list[str]:
+        processor = "-accel tcg,tb-size=128 -cpu max,la57=off" if self._emulated else "-accel kvm -cpu host"
+        drives = " ".join(
+            f"-drive id={name},file={name},if=none,format=raw,file.locking=off,werror=report,"
+            + ("cache=unsafe,discard=unmap" if name == SCRATCH else "readonly=on")
+            + f" -device virtio-blk-device,drive={name}"
+            for name in DRIVES
+        )
+        return f"""
+            -nodefaults -no-user-config -display none -no-reboot -pidfile {_PID_FILE}
+            -sandbox on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny
+            -M microvm,memory-backend=ram,suppress-vmdesc=on {processor} -smp {shape.vcpus} -m {shape.memory >> 20}
+            -object memory-backend-file,id=ram,size={shape.memory},mem-path={vmm.MEMORY},share=off
+            -global virtio-mmio.force-legacy=false -global migration.send-configuration=off
+            -serial stdio
+            -chardev socket,id=monitor,fd=3,server=on,wait=off -mon monitor,mode=control
+            -chardev socket,id=agent,fd=4,server=on,wait=off
+            -device virtio-serial-device,max_ports=2 -device virtserialport,chardev=agent
+            -device virtio-balloon-device,free-page-reporting=on
+            -netdev tap,id=net,ifname={TAP},script=no,downscript=no -device virtio-net-device,netdev=net,mac={MAC}
+            {drives}
+        """.split()
+
+    async def _ask(self, jail: Jail, command: str, **arguments: object) -> object:
+        async with commands(jail.cell) as monitor:
+            return await monitor.do(command, **arguments)
+
+    async def load(self, jail: Jail) -> None:
+        async with commands(jail.cell) as monitor:
+            while await monitor.status() == "inmigrate":  # noqa: ASYNC110 - its event may have come already
+                await trio.sleep(0.002)
+
+    async def write_state(self, jail: Jail) -> None:
+        # This needs no Xen. It is QEMU's only way to save the devices and leave out private memory.
+        await self._ask(jail, "xen-save-devices-state", filename=vmm.NEW_STATE, live=False)
+
+    async def freeze(self, jail: Jail) -> None:
+        await self._ask(jail, "stop")
+
+    async def thaw(self, jail: Jail) -> None:
+        await self._ask(jail, "cont")
+
+    def changed_memory(self, jail: Jail, process: ProcessId) -> Iterator[tuple[int, bytes]]:
+        return private_pages(process.pid, f"/{vmm.MEMORY}")
+
+    async def dial(self, jail: Jail) -> trio.abc.Stream:
+        return await cell.connect(jail.cell.run / _AGENT)
+
+    async def set_balloon(self, jail: Jail, shape: Shape, size: int) -> None:
+        await self._ask(jail, "balloon", value=shape.memory - size)
+
+    async def balloon(self, jail: Jail, shape: Shape) -> int:
+        match await self._ask(jail, "query-balloon"):
+            case {"actual": int(actual)}:
+                return shape.memory - actual
+        raise vmm.VmmFailed("QEMU did not say how large the balloon is")
+
+    async def limit_disk(self, jail: Jail, rate: int, iops: int) -> None:
+        by_direction = dict.fromkeys(("bps_rd", "bps_wr", "iops_rd", "iops_wr"), 0)
+        await self._ask(jail, "block_set_io_throttle", device=SCRATCH, bps=rate, iops=iops, **by_direction)
+
+    def exited_by_itself(self, jail: Jail) -> bool:
+        return (
+            not (jail.root / _PID_FILE).exists() and "terminating on signal" not in jail.cell.read_console()
+        )

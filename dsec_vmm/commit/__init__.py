@@ -1,0 +1,1 @@
+"""A sandbox's changes as a layer and an image. docs/commit.md describes it."""

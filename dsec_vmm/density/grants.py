@@ -1,0 +1,35 @@
+"""What it means to have run into a grant. Pure policy."""
+
+import msgspec
+
+_MIB = 1 << 20
+
+
+class Verdict(msgspec.Struct, frozen=True):
+    wanted: int
+    """The grant to ask for, or 0 if it has the most that it can use."""
+    trim_to: int | None
+    """What to bring `held` down to by dropping page cache. None if that would leave it too little to work in."""
+
+
+def brink(grant: int) -> int:
+    """From here on it counts as having run into the grant. The kernel's counts lag by some pages a core."""
+    return grant - min(grant // 16, 2 * _MIB)
+
+
+def _elbow_room(size: int) -> int:
+    return min(max(size // 8, _MIB), 64 * _MIB)
+
+
+def snug(held: int) -> int:
+    """A grant for a sandbox that holds this much, under which it does not ask again at once."""
+    return held + _elbow_room(held)
+
+
+def judge(held: int, needed: int, grant: int, ceiling: int) -> Verdict | None:
+    """None if it has not run into the grant."""
+    if held < brink(grant):
+        return None
+    wanted = min(ceiling, max(grant, needed) * 3 // 2 + 32 * _MIB) if grant < ceiling else 0
+    room = brink(grant) - needed
+    return Verdict(wanted, needed + room // 2 if room >= _elbow_room(grant) else None)

@@ -1,0 +1,338 @@
+"""One sandbox's use of its host: measuring it, its grant, its share of the CPU, and getting memory back."""
+
+import contextlib
+import logging
+import math
+import os
+from collections.abc import AsyncIterator, Iterator
+from typing import TYPE_CHECKING
+
+import trio
+
+from dsec.errors import Error
+from dsec_vmm.backends.footprints import footprint
+from dsec_vmm.density import cpu, grants
+from dsec_vmm.density.gate import Gate
+from dsec_vmm.density.sweeper import Sweeper
+from dsec_vmm.density.usage import Usage
+from dsec_vmm.linux.process import ProcessId
+
+if TYPE_CHECKING:
+    from dsec_vmm.density.meters import Meters
+    from dsec_vmm.vitals import Vitals
+
+_ACTIVE_SECONDS = 5
+_BRIEF_SECONDS = 0.1
+_LITTLE_CACHE = 1 << 20
+"""Not worth the milliseconds that dropping it takes: thousands of idle containers may be squeezed at once."""
+_LEEWAY, _LEEWAY_SECONDS = 32 << 20, 2
+"""How far past its grant a sandbox may go to carry out a kill, since its agent stalls with the rest."""
+_STALE_SECONDS = 60
+"""Memory is read again after this long, even if no CPU has been used: the host may have reclaimed some."""
+
+log = logging.getLogger(__name__)
+
+
+class Meter:
+    """It lasts as long as the sandbox. Its gate and its sweeper last as long as one process."""
+
+    def __init__(self, meters: "Meters", sandbox: "Vitals") -> None:
+        self._meters, self._sandbox = meters, sandbox
+        self._cgroup = sandbox.cell.cgroup
+        self.grant: int | None = self._read_grant() if sandbox.record.process else 0
+        """None if nothing but its own limit bounds it."""
+        self._process: ProcessId | None = None
+        self._key = 0
+        self._gate: Gate | None = None
+        self._sweeper: Sweeper | None = None
+        self._held = self._needed = 0
+        self._cpu = self._cpu_before = self._cpu_judged = 0.0
+        self._busy_at = self._judged_at = trio.current_time()
+        self._memory_at = -math.inf
+        self._weight: float | None = 1
+        self._lifts = self._asking = self._kills = self._leeway = 0
+        self._leeway_until = -math.inf
+        self._patience = trio.CancelScope()
+        self.reshape()
+
+    def reshape(self) -> None:
+        """Follows a change of the sandbox's spec or of its own limit."""
+        record = self._sandbox.record
+        memory = record.plan.spec.memory
+        self.footprint = footprint(record.plan.backend, memory)
+        if self.footprint.capped and record.limit:
+            self.footprint = footprint(record.plan.backend, record.limit)
+        self._weigh()
+        self.nudge()
+
+    @property
+    def floor(self) -> int:
+        return self.footprint.least
+
+    @property
+    def ceiling(self) -> int:
+        return self.footprint.most
+
+    @property
+    def stalled(self) -> bool:
+        return bool(self._gate and self._gate.stalled)
+
+    @property
+    def usage(self) -> Usage:
+        """As last measured, but for `operations`, which is of now."""
+        return Usage(
+            self._held,
+            self._needed,
+            self._gate.wanted if self._gate else 0,
+            self.stalled,
+            self._cpu,
+            self._busy_at,
+            self._sandbox.link._finite - self._asking - (self._sweeper.asking if self._sweeper else 0),
+        )
+
+    def measure(self) -> Usage:
+        if self._process:
+            with contextlib.suppress(OSError):  # it is ending
+                self._read_cpu()
+                self.read_memory()
+        return self.usage
+
+    def set_grant(self, size: int | None) -> None:
+        """Takes effect within moments. Below what it holds, it loses page cache and then stalls."""
+        if size == self.grant:
+            return
+        self.grant = size
+        self._write_grant()
+        if self._gate:
+            self._gate.regrant()
+
+    async def squeeze(self) -> Usage:
+        """Gives the host its page cache and its free pages. It does not wake the sandbox, or change its grant."""
+        if self._sweeper:
+            await self._sweeper.squeeze(self._may_sweep)
+        usage = self.measure()
+        if usage.held - usage.needed > _LITTLE_CACHE:
+
+            def drop_cache() -> None:
+                self.write_back()
+                self._cgroup.reclaim()
+
+            with contextlib.suppress(OSError):
+                await trio.to_thread.run_sync(drop_cache, limiter=self._sandbox.storage.long_jobs)
+            self.nudge()
+        return self.measure()
+
+    # For the sandbox's steps
+
+    def follow(self, process: ProcessId | None) -> None:
+        """The sandbox now has this process."""
+        if process == self._process:
+            return
+        if self._gate:
+            self.measure()
+            self._gate.close()
+            self._meters.remove(self._key)
+        if self._sweeper:
+            self._sweeper.interrupt()
+        self._process, self._gate, self._sweeper = process, None, None
+        self._held = self._needed = 0
+        self._cpu_before, self._weight = self._cpu, 1
+        if process is None:
+            return
+        sandbox, meters = self._sandbox, self._meters
+        self._key = meters.add(self)
+        self._gate = Gate(self, self._key, sandbox.cell, meters.alarms, meters.nursery.start_soon)
+        self._gate.lifted = self._lifts > 0
+        self._write_grant()
+        self.measure()
+        self._cpu_judged = self._cpu
+        self._busy_at = self._judged_at = trio.current_time()
+        if balloon := sandbox.backend.balloon(sandbox.cell, sandbox.record.plan):
+            bare = min(self._needed, self.floor)
+            self._sweeper = Sweeper(balloon, sandbox.link, lambda: self.read_memory()[1], bare, meters.sweeps)
+
+    def adopt(self, process: ProcessId, *, parked: bool) -> None:
+        """Another host left it with whatever limits and alarms."""
+        self._cgroup.parked = parked
+        self.follow(process)
+        self._weight = -1
+        self._weigh()
+        self.rearm()
+
+    def rest(self) -> None:
+        """Gives up what it does not hold of its grant."""
+        if self._process is None:
+            self.grant = 0
+        elif self.grant is not None and self._cgroup.parked:
+            self.set_grant(min(self.grant, grants.snug(self.measure().held)))
+
+    @contextlib.asynccontextmanager
+    async def lifted(self) -> AsyncIterator[None]:
+        """For a short step that needs answers: the sandbox neither stalls nor waits for an idle CPU."""
+        self._lifts += 1
+        try:
+            self._weigh()
+            if self._gate:
+                self._gate.lifted = True
+                if self.grant is not None:
+                    await self._gate.review()
+            yield
+        finally:
+            self._lifts -= 1
+            self._weigh()
+            if self._gate:
+                self._gate.lifted = self._lifts > 0
+                self.nudge()
+
+    @contextlib.contextmanager
+    def unless_stalled(self, seconds: float) -> Iterator[None]:
+        """Cuts the block short after so long, or as soon as the sandbox is stalled."""
+        with trio.move_on_after(0 if self.stalled else seconds) as self._patience:
+            yield
+
+    async def finish_sweep(self) -> None:
+        if self._sweeper:
+            await self._sweeper.finish()
+
+    async def stand_back(self) -> None:
+        if self._sweeper:
+            await self._sweeper.stand_back()
+
+    def touch(self) -> None:
+        """A request has come, so it is worth watching closely."""
+        self._meters.watch_closely(self._key, _ACTIVE_SECONDS)
+
+    # For `Meters`
+
+    def nudge(self) -> None:
+        if self._gate and self.grant is not None:
+            self._gate.nudge()
+
+    def ring(self) -> None:
+        if self._gate:
+            self._gate.nudge()
+
+    def rearm(self) -> None:
+        if self._gate:
+            self._gate.rearm()
+
+    async def review(self) -> None:
+        if self._gate:
+            await self._gate.review()
+
+    def check_disk(self) -> None:
+        self._sandbox.check_disk()
+
+    def tick(self, now: float) -> None:
+        """An idle container costs one small read."""
+        if not self._gate:
+            return
+        self._read_cpu()
+        used, elapsed = self._cpu - self._cpu_judged, now - self._judged_at
+        self._cpu_judged, self._judged_at = self._cpu, now
+        if used or self.stalled or now - self._memory_at > _STALE_SECONDS:
+            self.read_memory()
+        sweeper = self._sweeper
+        if sweeper and sweeper.worked:
+            sweeper.worked, used = False, 0
+        if self.stalled or (used and cpu.is_busy(self._sandbox.record.plan.spec, used, elapsed)):
+            self._busy_at = now
+            self.touch()
+        self._make_way_for_kills(self._gate, now)
+        self._gate.tick(self._held)
+        if sweeper and self._may_sweep() and sweeper.should_look(self._needed):
+            self._meters.nursery.start_soon(self._tend, sweeper)
+
+    def _make_way_for_kills(self, gate: Gate, now: float) -> None:
+        seen, self._kills = self._kills, self._sandbox.link.kills
+        if self._kills != seen and (bound := self.bound) is not None and self._held + _LEEWAY > bound:
+            self._leeway, self._leeway_until = _LEEWAY, now + _LEEWAY_SECONDS
+            gate.regrant()
+        elif self._leeway and now >= self._leeway_until:
+            self._leeway = 0
+            gate.nudge()
+
+    async def _tend(self, sweeper: Sweeper) -> None:
+        await sweeper.tend(self._busy_at, self._may_sweep)
+        if sweeper.is_pending:
+            self.touch()
+
+    def _may_sweep(self) -> bool:
+        return self._sandbox.is_settled and not self.stalled
+
+    # For the gate
+
+    @property
+    def bound(self) -> int | None:
+        if self.grant is None or (self.footprint.capped and self.grant >= self.ceiling):
+            return None
+        return self.grant + self._leeway
+
+    def read_memory(self) -> tuple[int, int]:
+        self._held, self._needed = self._cgroup.memory()
+        self._memory_at = trio.current_time()
+        return self._held, self._needed
+
+    def write_back(self) -> None:
+        if process := self._process:
+            self._sandbox.backend.write_back(self._sandbox.cell, process)
+
+    def on_want(self) -> None:
+        self.touch()
+        if self.stalled:
+            self._busy_at = trio.current_time()
+        self._sandbox.ask_for_memory()
+        if self.stalled:  # it was not given more at once
+            self._patience.cancel()
+            if self._sweeper:
+                self._sweeper.interrupt()
+
+    def on_stall_ended(self, seconds: float) -> None:
+        """A command must not time out for the host's want of memory."""
+
+        async def postpone() -> None:
+            self._asking += 1
+            try:
+                with contextlib.suppress(Error):
+                    await self._sandbox.link.control("postpone", str(round(1000 * seconds)))
+            finally:
+                self._asking -= 1
+
+        if seconds > _BRIEF_SECONDS:
+            self._meters.nursery.start_soon(postpone)
+
+    def _read_cpu(self) -> None:
+        self._cpu = max(self._cpu, self._cpu_before + self._cgroup.cpu_seconds())
+
+    def _weigh(self) -> None:
+        weight = cpu.weight(self._sandbox.record.plan.spec, self._meters.cores)
+        if self._lifts and weight is None:
+            weight = 1
+        if self._process and weight != self._weight:
+            self._weight = weight
+            try:
+                self._cgroup.weigh_cpu(weight)
+            except OSError as error:
+                if self._process.alive:
+                    log.warning("cannot set the CPU share of %s: %s", self._cgroup.name, error)
+
+    # The grant is kept as the target of a link, which is replaced at one stroke and needs no room on the disk.
+
+    def _read_grant(self) -> int | None:
+        try:
+            return int(os.readlink(self._sandbox.cell.run / "grant"))
+        except (OSError, ValueError):
+            return None
+
+    def _write_grant(self) -> None:
+        if self._process is None:
+            return
+        link, draft = (f"{self._sandbox.cell.run}/{name}" for name in ("grant", "grant.draft"))
+        with contextlib.suppress(OSError):  # the next host then finds an older one, which is as safe
+            if self.grant is None:
+                os.unlink(link)
+                return
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(draft)
+            os.symlink(str(self.grant), draft)
+            os.replace(draft, link)

@@ -1,0 +1,116 @@
+"""Alarms for cgroup v1: a small process, native/agent/tripwire.c, freezes a cgroup that reaches its grant.
+
+Each host starts its own. That of a durable host guards on after the host has gone, until the next takes over.
+"""
+
+import contextlib
+import logging
+import os
+import socket
+import struct
+from collections.abc import Callable
+from pathlib import Path
+
+import trio
+
+from dsec_vmm import agent
+from dsec_vmm.density.grants import brink
+from dsec_vmm.linux import namespaces
+from dsec_vmm.linux.cgroup import Cgroup
+from dsec_vmm.linux.process import ProcessId
+
+_ORDER, _REPORT = struct.Struct("<QQ"), struct.Struct("<Q")
+_NO_MARK = (1 << 64) - 1
+_RESTART_SECONDS = 1
+
+log = logging.getLogger(__name__)
+
+
+class Tripwire:
+    trims = False
+
+    def __init__(
+        self,
+        nursery: trio.Nursery,
+        ring: Callable[[int], None],
+        rearm: Callable[[], None],
+        notes: Path | None,
+    ) -> None:
+        """`rearm` is called when all alarms have been lost. A durable host notes its process in `notes`."""
+        self._nursery, self._ring, self._rearm, self._notes = nursery, ring, rearm, notes
+        self._earlier = list(notes.glob("tripwire-*")) if notes else []
+        self._orders: socket.socket | None = None
+        # Setting a threshold waits some 20 ms for the kernel, but for no CPU.
+        self._threads = trio.CapacityLimiter(32)
+
+    async def arm(self, key: int, cgroup: Cgroup, grant: int | None) -> None:
+        if grant is None and self._orders is None:
+            return
+        self._orders = self._orders or self._start()
+        await trio.to_thread.run_sync(_arm, self._orders, key, cgroup, grant, limiter=self._threads)
+
+    def forget(self, key: int) -> None:
+        """The process sees for itself that a cgroup has gone."""
+
+    async def take_over(self) -> bool:
+        for note in self._earlier:
+            process = ProcessId(int(note.name.removeprefix("tripwire-")), os.readlink(note))
+            process.kill()
+            await process.wait()
+            note.unlink()
+        return bool(self._earlier)
+
+    def _start(self) -> socket.socket:
+        ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        reading, writing = os.pipe()
+        reports = trio.lowlevel.FdStream(reading)
+        with theirs, open(writing, "wb") as output, open(os.devnull, "wb") as nowhere:
+            inherited = [theirs.fileno(), output.fileno(), nowhere.fileno()]
+            process = ProcessId.of(
+                namespaces.spawn([str(agent.BINARY), "tripwire"], dict(enumerate(inherited)))
+            )
+        if self._notes:
+            with contextlib.suppress(OSError):  # it also ends with its last sandbox
+                (self._notes / f"tripwire-{process.pid}").symlink_to(process.birth)
+        self._nursery.start_soon(self._listen, process, ours, reports)
+        return ours
+
+    async def _listen(
+        self, process: ProcessId, orders: socket.socket, reports: trio.lowlevel.FdStream
+    ) -> None:
+        with orders, contextlib.closing(reports):
+            try:
+                while data := await reports.receive_some(512 * _REPORT.size):
+                    for (key,) in _REPORT.iter_unpack(data):
+                        self._ring(key)
+            finally:
+                if not self._notes:
+                    process.kill()
+                    with trio.CancelScope(shield=True):
+                        await process.wait()
+            log.warning("the process that enforces memory grants has ended, and is started again")
+            await process.wait()
+            await trio.sleep(_RESTART_SECONDS)
+            self._orders = None
+        self._rearm()
+
+
+def _arm(orders: socket.socket, key: int, cgroup: Cgroup, grant: int | None) -> None:
+    """The new wire is live before the old one goes."""
+    order = _ORDER.pack(key, _NO_MARK if grant is None else brink(grant))
+    if grant is not None:
+        with contextlib.ExitStack() as opened:
+
+            def keep(fd: int) -> int:
+                opened.callback(os.close, fd)
+                return fd
+
+            crossings = keep(os.eventfd(0))
+            usage = keep(cgroup.open("memory", "memory.usage_in_bytes"))
+            freezer = keep(cgroup.open("freezer", "freezer.state", os.O_WRONLY))
+            socket.send_fds(orders, [order], [crossings, usage, freezer])
+            try:
+                cgroup.write("memory", "cgroup.event_control", f"{crossings} {usage} {grant}")
+            finally:
+                os.eventfd_write(crossings, 1)  # it may be past the mark already, or gone
+    orders.send(order)

@@ -1,0 +1,52 @@
+"""Noticing that an image's name has come to mean something else, without asking the store at every call."""
+
+import itertools
+from dataclasses import dataclass, field
+
+import trio
+
+from dsec_fs.images import ensure_image
+from dsec_fs.store import Manifest, Store
+from dsec_vmm.storage import cancellable
+
+_MAX_AGE = 1.0
+_AGE_PER_COST = 50
+"""An answer is kept this many times as long as it took: milliseconds for a directory, `_MAX_AGE` for S3."""
+
+_MAX_NAMES = 4096
+
+
+@dataclass
+class _Tag:
+    lock: trio.Lock = field(default_factory=trio.Lock)
+    manifest: Manifest | None = None
+    edition: int = 0
+    fresh_until: float = float("-inf")
+
+
+class Tags:
+    def __init__(self) -> None:
+        self._tags: dict[tuple[str, str], _Tag] = {}
+        self._editions = itertools.count(1)
+
+    async def edition(self, store: Store, name: str) -> int:
+        """A number that changes when the name moves, and never comes back. Fetches an image that is missing."""
+        key = store.project, name
+        tag = self._tags.pop(key) if key in self._tags else _Tag()
+        self._tags[key] = tag  # last, as the most recently used
+        if len(self._tags) > _MAX_NAMES:
+            del self._tags[next(iter(self._tags))]
+        asked = trio.current_time()
+        if asked >= tag.fresh_until:
+            async with tag.lock:
+                if asked >= tag.fresh_until:
+                    await self._refresh(store, name, tag)
+        return tag.edition
+
+    async def _refresh(self, store: Store, name: str, tag: _Tag) -> None:
+        began = trio.current_time()
+        manifest = await trio.to_thread.run_sync(ensure_image, store, name, cancellable())
+        now = trio.current_time()
+        tag.fresh_until = now + min(_AGE_PER_COST * (now - began), _MAX_AGE)
+        if manifest != tag.manifest:
+            tag.manifest, tag.edition = manifest, next(self._editions)

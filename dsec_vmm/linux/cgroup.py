@@ -1,0 +1,301 @@
+"""One cgroup, in the unified hierarchy (v2) or in each of the old ones (v1)."""
+
+import contextlib
+import errno
+import functools
+import itertools
+import os
+import time
+from pathlib import Path
+
+import trio
+
+from dsec_vmm.linux.process import ProcessId
+
+CPU_PERIOD = 100_000  # microseconds
+
+_ROOT = Path("/sys/fs/cgroup")
+_OWN = Path("/proc/self/cgroup")
+_CONTROLLERS = ("cpu", "io", "memory", "pids")
+_OLD_CONTROLLERS = ("blkio", "cpu", "cpuacct", "freezer", "memory", "pids")
+_THROTTLES = ("read_bps", "write_bps", "read_iops", "write_iops")
+_DYING_SECONDS = 0.5
+_MOST_DIRTY = 64 << 20
+_POLL_SECONDS = 0.005  # v1 tells nobody when the last thread has frozen, or left
+_LULL_SECONDS = 0.1
+
+_last_move = 0.0
+
+
+@functools.cache
+def is_unified() -> bool:
+    return (_ROOT / "cgroup.controllers").exists()
+
+
+@functools.cache
+def _hierarchies() -> list[Path]:
+    """All of them, since runc joins every one."""
+    return [_ROOT] if is_unified() else [path for path in _ROOT.iterdir() if not path.is_symlink()]
+
+
+@functools.cache
+def limits_swap() -> bool:
+    return is_unified() or (_ROOT / "memory/memory.memsw.limit_in_bytes").exists()
+
+
+def expect_a_move() -> None:
+    """The first move between cgroups after a lull waits some 15 ms for the kernel, and those that follow do not.
+
+    So this process is moved to where it already is, in the background, while a sandbox is being set up.
+    """
+
+    def stay_put() -> None:
+        wanted = "" if is_unified() else "pids"
+        with contextlib.suppress(OSError):
+            for _, controllers, name in (line.split(":", 2) for line in _OWN.read_text().splitlines()):
+                if controllers == wanted:
+                    (Cgroup(name.lstrip("/"))._path("pids") / "cgroup.procs").write_text(str(os.getpid()))
+
+    global _last_move
+    lull, _last_move = time.monotonic() - _last_move, time.monotonic()
+    if lull > _LULL_SECONDS:
+        trio.lowlevel.start_thread_soon(stay_put, lambda outcome: None)
+
+
+def _figure(words: list[bytes], name: bytes) -> int:
+    return int(words[words.index(name) + 1])
+
+
+def _bound_dirty_pages(device: str, size: int | None) -> None:
+    """v1 does not slow a writer to the pace of its disk, and kills it once dirty pages fill its memory."""
+    writeback = Path("/sys/class/bdi", device)
+    with contextlib.suppress(OSError):  # these came with Linux 6.2
+        (writeback / "strict_limit").write_text("0" if size is None else "1")
+        (writeback / ("max_ratio" if size is None else "max_bytes")).write_text(str(size or 100))
+
+
+class Cgroup:
+    """Two may freeze it: its backend, with `freeze`, and whoever enforces its grant, with `stall`."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        """Its path below the root."""
+        self.parked = False
+        """It is frozen until `thaw`, whatever becomes of its grant."""
+
+    def open(self, controller: str, file: str, flags: int = os.O_RDONLY) -> int:
+        # Without pathlib, which would cost more than the read.
+        return os.open(f"{_ROOT}/{'.' if is_unified() else controller}/{self.name}/{file}", flags)
+
+    def read(self, controller: str, file: str) -> bytes:
+        fd = self.open(controller, file)
+        try:
+            return os.read(fd, 8192)
+        finally:
+            os.close(fd)
+
+    def write(self, controller: str, file: str, value: object) -> None:
+        fd = self.open(controller, file, os.O_WRONLY)
+        try:
+            os.write(fd, str(value).encode())
+        finally:
+            os.close(fd)
+
+    def _path(self, controller: str) -> Path:
+        return _ROOT / self.name if is_unified() else _ROOT / controller / self.name
+
+    def _own_paths(self) -> set[Path]:
+        return {self._path(controller) for controller in _OLD_CONTROLLERS}
+
+    def create(self, cpus: float, pids: int) -> None:
+        for path in self._own_paths():
+            path.mkdir(parents=True, exist_ok=True)
+        cpu, quota = self._path("cpu"), round(cpus * CPU_PERIOD)
+        if is_unified():
+            for parent in (_ROOT, cpu.parent):
+                (parent / "cgroup.subtree_control").write_text(" ".join(f"+{name}" for name in _CONTROLLERS))
+            (cpu / "cpu.max").write_text(f"{quota} {CPU_PERIOD}")
+        else:
+            (cpu / "cpu.cfs_quota_us").write_text(str(quota))
+        (self._path("pids") / "pids.max").write_text(str(pids))
+
+    def add(self, pid: int) -> None:
+        for path in self._own_paths():
+            (path / "cgroup.procs").write_text(str(pid))
+
+    def limit_memory(self, size: int) -> None:
+        memory = self._path("memory")
+        if is_unified():
+            # Below what is in use, v1 refuses and v2 would kill.
+            self.reclaim(int((memory / "memory.current").read_text()) - size)
+            if int((memory / "memory.current").read_text()) > size:
+                raise OSError(errno.EBUSY, os.strerror(errno.EBUSY))
+            (memory / "memory.max").write_text(str(size))
+            return
+        # The bound on memory and swap together may never be the lower of the two.
+        files = ["memory.limit_in_bytes", "memory.memsw.limit_in_bytes"][: 2 if limits_swap() else 1]
+        growing = size > int((memory / files[0]).read_text())
+        for name in reversed(files) if growing else files:
+            (memory / name).write_text(str(size))
+
+    def reclaim(self, size: int = 1 << 50) -> None:
+        """Drops page cache, and swaps out where there is swap. Blocks."""
+        memory = self._path("memory")
+        if size > 0:
+            # It falls short with EAGAIN, and v2 has this file only since Linux 5.19.
+            with contextlib.suppress(BlockingIOError, FileNotFoundError, PermissionError):
+                (memory / ("memory.reclaim" if is_unified() else "memory.force_empty")).write_text(str(size))
+
+    def throttle_memory(self, size: int | None) -> None:
+        """v2 only. Blocks while it reclaims."""
+        self.write("memory", "memory.high", "max" if size is None else size)
+
+    def trim(self, size: int, note: Path) -> bool:
+        """v1 only, and only while it is frozen: drops its coldest page cache until it holds `size`. Blocks.
+
+        That takes lowering its hard limit for a moment. Meanwhile `note` holds the true one, for `untrim`.
+        """
+        self.untrim(note)
+        note.symlink_to(self.read("memory", "memory.limit_in_bytes").decode().strip())
+        try:
+            self.write("memory", "memory.limit_in_bytes", size)
+        except OSError as error:
+            if error.errno not in (errno.EBUSY, errno.EINTR):
+                raise
+            return False
+        finally:
+            self.untrim(note)
+        return True
+
+    def untrim(self, note: Path) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            self.write("memory", "memory.limit_in_bytes", os.readlink(note))
+            note.unlink()
+
+    def memory(self) -> tuple[int, int]:
+        """The bytes that are charged to it, and how many of them are not page cache."""
+        held = int(self.read("memory", "memory.current" if is_unified() else "memory.usage_in_bytes"))
+        words = self.read("memory", "memory.stat").split()
+        return held, max(0, held - _figure(words, b"active_file") - _figure(words, b"inactive_file"))
+
+    def cpu_seconds(self) -> float:
+        if is_unified():
+            return _figure(self.read("cpu", "cpu.stat").split(), b"usage_usec") / 1e6
+        return int(self.read("cpuacct", "cpuacct.usage")) / 1e9
+
+    def weigh_cpu(self, weight: float | None) -> None:
+        """Its share of a busy CPU, where 1 is the kernel's default. With None it runs when others do not."""
+        try:
+            self.write("cpu", "cpu.idle", int(weight is None))
+            if weight is None:
+                return
+        except FileNotFoundError:  # before Linux 5.15 the least weight is the nearest thing
+            pass
+        if is_unified():
+            self.write("cpu", "cpu.weight", min(max(round(100 * (weight or 0)), 1), 10_000))
+        else:
+            self.write("cpu", "cpu.shares", min(max(round(1024 * (weight or 0)), 2), 102_400))
+
+    def limit_io(self, device: str, rate: int, iops: int) -> None:
+        """For a device, `MAJOR:MINOR`, that is this cgroup's alone. 0 is no limit. Blocks."""
+        if is_unified():
+            bytes_, requests = rate or "max", iops or "max"
+            self.write(
+                "io", "io.max", f"{device} rbps={bytes_} wbps={bytes_} riops={requests} wiops={requests}"
+            )
+            return
+        # v1 charges all writeback to the root. Our own rules come first and go last, as the record of the root's.
+        if not (limited := bool(rate or iops)):
+            _bound_dirty_pages(device, None)
+        for group in (self, Cgroup("")) if limited else (Cgroup(""), self):
+            for name, limit in zip(_THROTTLES, (rate, rate, iops, iops), strict=True):
+                group.write("blkio", f"blkio.throttle.{name}_device", f"{device} {limit}")
+        if limited:
+            memory = int(self.read("memory", "memory.limit_in_bytes"))
+            _bound_dirty_pages(device, min(memory // 4, rate or _MOST_DIRTY, _MOST_DIRTY))
+
+    def _lift_limits(self) -> None:
+        """Or what is dying would wait for an idle CPU, and write its disk back at the limited rate."""
+        files = ["io.max"] if is_unified() else [f"blkio.throttle.{name}_device" for name in _THROTTLES[1::2]]
+        with contextlib.suppress(OSError):
+            for device in {
+                rule.split()[0] for file in files for rule in self.read("blkio", file).splitlines()
+            }:
+                self.limit_io(device.decode(), 0, 0)
+        with contextlib.suppress(OSError):
+            self.write("cpu", "cpu.idle", 0)
+
+    async def freeze(self) -> None:
+        self.parked = True
+        await self.stand_still()
+
+    def thaw(self) -> None:
+        self.parked = False
+        self.go_on()
+
+    def stall(self) -> None:
+        self.write("freezer", *(("cgroup.freeze", 1) if is_unified() else ("freezer.state", "FROZEN")))
+
+    async def stand_still(self) -> None:
+        """As `stall`, and waits until the last thread has stopped."""
+        report, frozen = ("cgroup.events", b"frozen 1") if is_unified() else ("freezer.state", b"FROZEN")
+        while True:
+            self.stall()
+            if frozen in self.read("freezer", report):
+                return
+            await trio.sleep(_POLL_SECONDS)
+
+    def go_on(self) -> None:
+        if not self.parked:
+            with contextlib.suppress(FileNotFoundError):
+                self.write(
+                    "freezer", *(("cgroup.freeze", 0) if is_unified() else ("freezer.state", "THAWED"))
+                )
+
+    def oom_kills(self) -> int:
+        events = self._path("memory") / ("memory.events" if is_unified() else "memory.oom_control")
+        try:
+            words = events.read_bytes().split()
+        except OSError:  # removed, by a close that overtook a command
+            return 0
+        return _figure(words, b"oom_kill")
+
+    def processes(self) -> list[ProcessId]:
+        pids: set[int] = set()
+        for path in self._own_paths():
+            with contextlib.suppress(FileNotFoundError):
+                pids.update(map(int, (path / "cgroup.procs").read_bytes().split()))
+        return [ProcessId.of(pid) for pid in pids]
+
+    def kill(self) -> list[ProcessId]:
+        for process in (processes := self.processes()):
+            process.kill()
+        if processes:
+            self.thaw()  # under v1 a frozen process does not die
+        return processes
+
+    async def destroy(self) -> None:
+        """Kills what is in it and removes it. It need not exist."""
+        self._lift_limits()
+        while True:
+            for process in self.kill():
+                for attempt in itertools.count(1):
+                    with trio.move_on_after(_DYING_SECONDS * attempt**2):
+                        await process.wait()
+                        break
+                    self.thaw()  # the tripwire may have frozen it again
+            if self.remove():
+                return
+            await trio.sleep(_POLL_SECONDS)
+
+    def remove(self) -> bool:
+        """False if it is in use."""
+        for hierarchy in _hierarchies():
+            try:
+                os.rmdir(f"{hierarchy}/{self.name}")
+            except OSError as error:
+                if error.errno == errno.EBUSY:
+                    return False
+                if error.errno not in (errno.ENOENT, errno.ENOTDIR):
+                    raise
+        return True

@@ -1,0 +1,62 @@
+"""Loop devices that detach themselves when their last user goes."""
+
+import errno
+import fcntl
+import os
+import struct
+import threading
+from pathlib import Path
+
+_GET_FREE, _CONFIGURE, _GET_STATUS = 0x4C82, 0x4C0A, 0x4C05
+_READ_ONLY, _AUTOCLEAR, _DIRECT_IO = 1, 4, 16
+_BLOCK = 4096
+
+# The kernel offers one free device to all who ask until one of them takes it.
+_taking = threading.Lock()
+
+
+class Loop:
+    """An open loop device. A mount of it keeps it attached after `close`."""
+
+    def __init__(self, path: str, flags: int = os.O_RDONLY) -> None:
+        self.path = path
+        self._fd = os.open(path, flags)
+
+    def close(self) -> None:
+        os.close(self._fd)
+
+    @classmethod
+    def attach(cls, file: Path, *, writable: bool) -> "Loop":
+        """With direct I/O: the file system on the device caches its files, so the backing file need not."""
+        flags = _AUTOCLEAR | _DIRECT_IO | (0 if writable else _READ_ONLY)
+        with file.open("r+b" if writable else "rb") as backing, open("/dev/loop-control", "rb") as control:
+            request = struct.pack("=II52xI240x", backing.fileno(), _BLOCK, flags)
+            while True:
+                with _taking:
+                    loop = cls(f"/dev/loop{fcntl.ioctl(control, _GET_FREE)}", os.O_RDWR)
+                    try:
+                        fcntl.ioctl(loop._fd, _CONFIGURE, request)
+                        return loop
+                    except OSError as error:
+                        loop.close()
+                        if error.errno != errno.EBUSY:
+                            raise
+
+    @classmethod
+    def reopen(cls, path: str, file: Path) -> "Loop | None":
+        """The device at `path`, if it is still attached to this very file."""
+        wanted = file.stat()
+        try:
+            loop = cls(path)
+        except OSError:
+            return None
+        try:
+            if struct.unpack_from("QQ", fcntl.ioctl(loop._fd, _GET_STATUS, bytes(232))) == (
+                wanted.st_dev,
+                wanted.st_ino,
+            ):
+                return loop
+        except OSError:
+            pass
+        loop.close()
+        return None

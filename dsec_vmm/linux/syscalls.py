@@ -1,0 +1,105 @@
+"""System calls that Python's `os` lacks, for x86-64."""
+
+import ctypes
+import os
+
+CLONE_NEWNS = 0x00020000
+CLONE_NEWIPC = 0x08000000
+CLONE_NEWPID = 0x20000000
+CLONE_NEWNET = 0x40000000
+
+MS_RDONLY = 1
+MS_NOSUID = 2
+MS_NODEV = 4
+MS_REMOUNT = 32
+MS_NOATIME = 1024
+MS_BIND = 4096
+MS_REC = 1 << 14
+MS_SLAVE = 1 << 19
+
+_NUMBERS = {
+    "pivot_root": 155,
+    "mount": 165,
+    "umount2": 166,
+    "unshare": 272,
+    "syncfs": 306,
+    "setns": 308,
+    "fsopen": 430,
+    "fsconfig": 431,
+    "fsmount": 432,
+}
+
+Text = str | os.PathLike[str]
+
+_syscall = ctypes.CDLL(None, use_errno=True).syscall
+_syscall.restype = ctypes.c_long
+
+
+def _call(name: str, *arguments: int | bytes | Text | None, on: Text = "") -> int:
+    values = [
+        ctypes.c_long(value) if isinstance(value, int) else None if value is None else os.fsencode(value)
+        for value in arguments
+    ]
+    result: int = _syscall(ctypes.c_long(_NUMBERS[name]), *values)
+    if result < 0:
+        number = ctypes.get_errno()
+        raise OSError(number, f"{name} {on}".strip() + f": {os.strerror(number)}")
+    return result
+
+
+def unshare(flags: int) -> None:
+    _call("unshare", flags)
+
+
+def setns(namespace: int, kind: int) -> None:
+    _call("setns", namespace, kind)
+
+
+def mount(
+    source: Text | None, target: Text, kind: str | None, flags: int = 0, options: str | None = None
+) -> None:
+    _call("mount", source, target, kind, flags, options, on=target)
+
+
+def bind_read_only(source: Text, target: Text) -> None:
+    mount(source, target, None, MS_BIND)
+    mount(None, target, None, MS_BIND | MS_REMOUNT | MS_RDONLY | MS_NOSUID | MS_NODEV)
+
+
+def pivot_into(directory: Text) -> None:
+    """Makes a directory the root, and lets go of every mount outside it."""
+    mount(directory, directory, None, MS_BIND | MS_REC)
+    os.chdir(directory)
+    _call("pivot_root", ".", ".", on=directory)
+    _call("umount2", ".", 2)  # MNT_DETACH; the old root lies on top of the new one
+    os.chdir("/")
+
+
+def sync_filesystem(directory: Text) -> None:
+    fd = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        _call("syncfs", fd)
+    finally:
+        os.close(fd)
+
+
+def has_filesystem(kind: str) -> bool:
+    """Asking loads its module, if it has one."""
+    try:
+        os.close(_call("fsopen", kind, 1))
+    except OSError:
+        return False
+    return True
+
+
+def hold_filesystem(kind: str, device: str) -> int:
+    """Mounts a device read-only and nowhere. The file system, and its cache, last as long as the descriptor."""
+    set_flag, set_string, create, close_on_exec, read_only = 0, 1, 6, 1, 1
+    context = _call("fsopen", kind, close_on_exec, on=kind)
+    try:
+        _call("fsconfig", context, set_string, "source", device, 0)
+        _call("fsconfig", context, set_flag, "ro", None, 0)
+        _call("fsconfig", context, create, None, None, 0, on=device)
+        return _call("fsmount", context, close_on_exec, read_only)
+    finally:
+        os.close(context)

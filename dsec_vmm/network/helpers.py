@@ -1,0 +1,156 @@
+"""The processes of a router. They outlive the node, and whichever node runs starts one again that has died."""
+
+import contextlib
+import hashlib
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+import trio
+
+from dsec.errors import Error
+from dsec_vmm.cell import read_tail
+from dsec_vmm.linux import namespaces
+from dsec_vmm.linux.cgroup import Cgroup
+from dsec_vmm.linux.process import ProcessId
+from dsec_vmm.network.nft import NetworkFailed
+from dsec_vmm.patience import patient
+
+# A helper starts only once it is written down and in its cgroup. If we die first, the pipe closes and it never does.
+_GATE = ("/bin/sh", "-c", 'read -r _ && exec "$@"', "sh")
+_CPUS, _PIDS = 2, 32768
+_START_SECONDS = 20
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Helper:
+    name: str
+    network: int
+    """A descriptor of the namespace that it runs in."""
+    argv: Sequence[str]
+    config: str = ""
+    """What it reads from its descriptor 3."""
+    answers: tuple[str, int] | None = None
+    """It is ready once it takes connections here."""
+    passed: int | None = None
+    """Its descriptor 4."""
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(msgspec.json.encode([self.argv, self.config])).hexdigest()
+
+
+class _Running(msgspec.Struct):
+    process: ProcessId
+    digest: str
+
+
+class Helpers:
+    def __init__(self, folder: Path, cgroup: Cgroup) -> None:
+        self._folder, self._cgroup = folder, cgroup
+        self._watches: dict[str, trio.CancelScope] = {}
+
+    def _noted(self, name: str) -> _Running | None:
+        with contextlib.suppress(FileNotFoundError, msgspec.DecodeError):
+            return msgspec.json.decode((self._folder / f"{name}.pid").read_bytes(), type=_Running)
+        return None
+
+    def network_of(self, name: str) -> int | None:
+        """A new descriptor of the namespace of a helper, if it runs."""
+        noted = self._noted(name)
+        return namespaces.network_of(noted.process) if noted else None
+
+    async def keep(self, helper: Helper, nursery: trio.Nursery) -> None:
+        """Starts it, unless it runs just so, and watches over it."""
+        noted = self._noted(helper.name)
+        if noted and noted.digest == helper.digest and noted.process.alive:
+            self._unwatch(helper.name)
+            process = noted.process
+        else:
+            await self.end(helper.name)
+            process = await self._start(helper)
+        watch = self._watches[helper.name] = trio.CancelScope()
+        nursery.start_soon(self._watch, helper, process, watch)
+
+    async def _watch(self, helper: Helper, process: ProcessId, watch: trio.CancelScope) -> None:
+        with watch:
+            while True:
+                await process.wait()
+                await trio.sleep(0.1)
+                if not self._folder.exists():  # `dsec-sched stop`
+                    return
+                log.warning("the network's helper %s has ended, and is started again", helper.name)
+                try:
+                    process = await self._start(helper)
+                except (Error, OSError) as error:
+                    log.error("%s", error)
+                    await trio.sleep(10)
+
+    async def _start(self, helper: Helper) -> ProcessId:
+        said = self._folder / f"{helper.name}.log"
+        reading, writing = os.pipe()
+        with (
+            os.fdopen(reading, "rb") as gate,
+            os.fdopen(writing, "wb", buffering=0) as release,
+            said.open("wb") as output,
+            open(os.memfd_create("config"), "w") as config,  # noqa: ASYNC230 - it is memory
+        ):
+            config.write(helper.config)
+            config.seek(0)
+            inherited = [gate.fileno(), output.fileno(), output.fileno(), config.fileno()]
+            inherited += [] if helper.passed is None else [helper.passed]
+            with namespaces.in_network(helper.network):
+                process = ProcessId.of(namespaces.spawn([*_GATE, *helper.argv], dict(enumerate(inherited))))
+            try:
+                noted = msgspec.json.encode(_Running(process, helper.digest))
+                (self._folder / f"{helper.name}.pid").write_bytes(noted)
+                await trio.to_thread.run_sync(self._enlist, process.pid)
+                release.write(b"\n")
+                if helper.answers and not await _wait_ready(helper.network, helper.answers, process):
+                    last = read_tail(said).strip().rpartition("\n")[2]
+                    raise NetworkFailed(f"{Path(helper.argv[0]).name} did not start: {last}")
+            except BaseException:
+                await _kill(process)
+                raise
+        return process
+
+    def _enlist(self, pid: int) -> None:
+        self._cgroup.create(_CPUS, _PIDS)
+        self._cgroup.add(pid)
+
+    def _unwatch(self, name: str) -> None:
+        if watch := self._watches.pop(name, None):
+            watch.cancel()
+
+    async def end(self, name: str) -> None:
+        self._unwatch(name)
+        if noted := self._noted(name):
+            await _kill(noted.process)
+        for suffix in ("log", "pid"):
+            (self._folder / f"{name}.{suffix}").unlink(missing_ok=True)
+
+    async def end_all(self) -> None:
+        await self._cgroup.destroy()
+
+
+async def _kill(process: ProcessId) -> None:
+    process.kill()
+    with trio.CancelScope(shield=True):
+        await process.wait()
+
+
+async def _wait_ready(network: int, address: tuple[str, int], process: ProcessId) -> bool:
+    with trio.move_on_after(patient(_START_SECONDS)):
+        while process.alive:
+            with namespaces.in_network(network):
+                caller = trio.socket.socket()
+            with caller, contextlib.suppress(ConnectionRefusedError):
+                await caller.connect(address)
+                return True
+            await trio.sleep(0.002)  # dnsmasq gives no sign
+    return False

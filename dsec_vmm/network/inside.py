@@ -1,0 +1,88 @@
+"""What a sandbox is told of its network: its card, its DNS server, and the site's proxy and authority."""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from dsec.allow import NODE, parse_rule
+from dsec_vmm.agent import Guest
+from dsec_vmm.network.addresses import GATEWAY, GUEST, GUEST_NETWORK, PROXY_PORT, TAP
+from dsec_vmm.network.settings import NetworkSettings, proxy_url
+
+_RESOLV = "/etc/resolv.conf"
+_BUNDLE = "/etc/ssl/certs/ca-certificates.crt"
+_BUNDLES = (_BUNDLE, "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/ca-bundle.pem", "/etc/ssl/cert.pem")
+_ANCHOR = "/usr/local/share/ca-certificates/dsec.crt"  # or `update-ca-certificates` would take it out again
+_ANCHOR_LINK = "/etc/ssl/certs/dsec.pem"  # which that then makes
+_BUNDLE_VARIABLES = (
+    *("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"),
+    *("PIP_CERT", "GIT_SSL_CAINFO", "NODE_EXTRA_CA_CERTS"),
+)
+
+
+@dataclass(frozen=True)
+class Lent:
+    """What `furnish` has put among a sandbox's files. It is the site's, so no image may keep it."""
+
+    files: Sequence[str] = ()
+    passages: Mapping[str, bytes] = field(default_factory=dict)
+    """In files that are otherwise the sandbox's own."""
+
+
+def pip_env(allow: Sequence[str]) -> dict[str, str]:
+    """A refusal comes at once, but pip would try five times more, and wait 7.5 s in between."""
+    return {} if "*" in allow else {"PIP_RETRIES": "1"}
+
+
+def site_env(settings: NetworkSettings, *, ca: bool) -> dict[str, str]:
+    env = dict.fromkeys(_BUNDLE_VARIABLES if ca else (), _BUNDLE)
+    if proxy_url(settings):
+        private = (
+            str(parse_rule(entry).target).removeprefix("*").removesuffix("/32") for entry in settings.private
+        )
+        direct = ",".join(dict.fromkeys(["localhost", "127.0.0.1", "::1", NODE, *private]))
+        proxy = f"http://{GATEWAY}:{PROXY_PORT}"
+        for name, value in {"http_proxy": proxy, "https_proxy": proxy, "no_proxy": direct}.items():
+            env |= {name: value, name.upper(): value}
+    return env
+
+
+async def raise_card(guest: Guest) -> None:
+    """Of a VM."""
+    await guest.link.control("network", str(GUEST), str(GUEST_NETWORK.netmask), str(TAP))
+
+
+async def furnish(guest: Guest, ca: bytes) -> None:
+    with contextlib.suppress(OSError):  # a sandbox need not have a usable /etc
+        await _write_through(guest, _RESOLV, f"nameserver {GATEWAY}\n".encode())
+    if ca:
+        with contextlib.suppress(OSError):
+            await _trust(guest, ca)
+
+
+async def lent(guest: Guest) -> Lent:
+    """The guest is asked, since it may have got its authority from another node, or under other settings."""
+    try:
+        ca = await guest.read_file(_ANCHOR, max_bytes="8M", user=0)
+    except OSError:
+        return Lent([_RESOLV])
+    return Lent([_RESOLV, _ANCHOR, _ANCHOR_LINK], {_BUNDLE: ca})
+
+
+async def _write_through(guest: Guest, path: str, data: bytes) -> None:
+    try:
+        await guest.write_file(path, data, user=0)
+    except FileNotFoundError:  # a link to where systemd-resolved would write
+        await guest.exec(["rm", "-f", path], user=0, cwd="/", timeout=10)
+        await guest.write_file(path, data, user=0)
+
+
+async def _trust(guest: Guest, ca: bytes) -> None:
+    bundle = b""
+    for path in _BUNDLES:
+        with contextlib.suppress(OSError):
+            bundle = await guest.read_file(path, max_bytes="8M", user=0)
+            break
+    if ca not in bundle:
+        await guest.write_file(_ANCHOR, ca, user=0)
+        await guest.write_file(_BUNDLE, bundle.removesuffix(b"\n") + b"\n" + ca, user=0)

@@ -1,0 +1,125 @@
+"""The veth pair between a sandbox and its router. The functions block.
+
+Nothing removes a pair: it goes with the sandbox's namespace, and takes its routes and neighbours along.
+"""
+
+import contextlib
+import errno
+import hashlib
+import socket
+from dataclasses import dataclass
+from ipaddress import IPv4Address
+from pathlib import Path
+
+from pyroute2 import IPRoute, NetlinkError
+
+from dsec_vmm.backends.vm import jail
+from dsec_vmm.linux.namespaces import in_network
+from dsec_vmm.network import addresses, nft, requests, rules
+from dsec_vmm.network.addresses import GATEWAY, GUEST
+
+_CARD = "eth0"
+# The same everywhere, so that no neighbour entry is ever stale. They are entered by hand as well, since the kernel
+# keeps only about a thousand that it has learned, for all namespaces together.
+_ROUTER_MAC, _CARD_MAC = "06:00:00:00:00:01", "06:00:00:00:00:03"
+
+
+@dataclass(frozen=True)
+class Link:
+    index: int
+    group: int
+    to_vm: bool
+
+
+def sysctl(name: str) -> Path:
+    """Of the calling thread's namespace."""
+    return Path("/proc/sys/net", name)
+
+
+def without_ipv6(name: str) -> None:
+    with contextlib.suppress(FileNotFoundError):  # a kernel without it
+        sysctl(f"ipv6/conf/{name}/disable_ipv6").write_text("1")
+
+
+def _index(name: str) -> int | None:
+    try:
+        return socket.if_nametoindex(name)
+    except OSError:
+        return None
+
+
+def delete(name: str) -> None:
+    if index := _index(name):
+        try:
+            with IPRoute() as ip:
+                ip.link("del", index=index)
+        except NetlinkError as error:
+            if error.code != errno.ENODEV:  # its other end was going already
+                raise
+
+
+def ensure(router: int, sandbox: int, id: str, group: int, rate: int | None, index: int | None) -> Link:
+    """Finds the link, or makes it in `group`. With its former `index`, a resumed VM keeps its connections."""
+    name, finished = "s" + hashlib.blake2s(id.encode(), digest_size=7).hexdigest(), f"{id} {rate}"
+    with in_network(sandbox):
+        has_card, to_vm = bool(_index(_CARD)), bool(_index(jail.TAP))
+        without_ipv6("default")
+    with in_network(router):
+        if has_card and (found := _index(name)):
+            with IPRoute() as ip:
+                (link,), index = ip.link("get", index=found), found
+            group = link.get_attr("IFLA_GROUP")
+            if link.get_attr("IFLA_IFALIAS") == finished:
+                return Link(found, group, to_vm)
+        delete(name)
+        if has_card:
+            with in_network(sandbox):
+                delete(_CARD)
+        requests.send(requests.veth(name, _ROUTER_MAC, index or 0, _CARD, _CARD_MAC, sandbox))
+        index = socket.if_nametoindex(name)
+        address = addresses.of_link(index)
+        with in_network(sandbox):
+            _set_up_inside(address, rate, to_vm)
+        _shape(index, rate)
+        requests.send(requests.neighbour(index, address, _CARD_MAC), requests.host_route(index, address))
+        requests.send(requests.link(index, IFLA_IFALIAS=finished, IFLA_GROUP=group))  # only if all went well
+    return Link(index, group, to_vm)
+
+
+def set_group(router: int, index: int, group: int) -> None:
+    with in_network(router):
+        requests.send(requests.link(index, IFLA_GROUP=group))
+
+
+def _set_up_inside(address: IPv4Address, rate: int | None, to_vm: bool) -> None:
+    card = socket.if_nametoindex(_CARD)
+    requests.send(
+        requests.link(card),
+        requests.address(card, address, GATEWAY),
+        requests.neighbour(card, GATEWAY, _ROUTER_MAC),
+        requests.default_route(card, GATEWAY),
+    )
+    _shape(card, rate)
+    if to_vm:
+        nft.apply(rules.jail(_CARD, address))
+        raise_tap()
+        sysctl(f"ipv4/conf/{_CARD}/forwarding").write_text("1")
+
+
+def raise_tap() -> None:
+    """In a VMM's namespace. It may be repeated."""
+    tap = socket.if_nametoindex(jail.TAP)
+    without_ipv6(jail.TAP)
+    requests.send(
+        requests.link(tap, IFLA_ADDRESS=_ROUTER_MAC),
+        requests.address(tap, addresses.TAP, GUEST),
+        requests.neighbour(tap, GUEST, jail.MAC),
+    )
+    sysctl(f"ipv4/conf/{jail.TAP}/forwarding").write_text("1")
+
+
+def _shape(index: int, rate: int | None) -> None:
+    if rate:
+        burst, queue = max(rate // 100, 16 << 10), max(rate // 10, 128 << 10)
+        with IPRoute() as ip:
+            ip.tc("add", "tbf", index, 0x10000, rate=rate, burst=burst, limit=queue)

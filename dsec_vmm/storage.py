@@ -1,0 +1,132 @@
+"""A host's hold on its blobs: the mount that shows them, and the pin that keeps them from `gc`."""
+
+import contextlib
+import functools
+import logging
+import secrets
+from collections.abc import Callable, Iterable, Mapping
+
+import trio
+
+from dsec.errors import Error, ImageNotFound
+from dsec.home import Home
+from dsec_fs.images import ensure_image
+from dsec_fs.mount import Mount, open_mount
+from dsec_fs.store import Blob, Manifest, Progress, Store
+from dsec_vmm.saves import Custody
+
+_REVIEW_SECONDS = 60
+_PIN_SECONDS = 3600
+_DURABLE_PIN_SECONDS = 30 * 86400
+"""Paused sandboxes are safe from `gc` while their node is down for up to this long."""
+
+log = logging.getLogger(__name__)
+
+
+def silent(stage: str, done: int, total: int | None) -> None:
+    """A `Progress` that tells nobody."""
+
+
+def cancellable(progress: Progress = silent) -> Progress:
+    """For work in a thread of trio's: it stops at its next report once its task is cancelled."""
+
+    def report(stage: str, done: int, total: int | None) -> None:
+        trio.from_thread.check_cancelled()
+        progress(stage, done, total)
+
+    return report
+
+
+class Storage:
+    def __init__(self, home: Home, url: str, nursery: trio.Nursery, *, durable: bool) -> None:
+        self.images = Store(url, home=home)
+        self.system = Store(url, "system", home=home)
+        """The names of kernels, templates and saves."""
+        self.custody = Custody()
+        self.long_jobs = trio.CapacityLimiter(16)
+        """For saves and copies. Each kind of thread that may wait long has its own limit, so none starves another."""
+        self.imports = trio.CapacityLimiter(16)
+        self._home, self._nursery, self._durable = home, nursery, durable
+        self._mount: Mount | None = None
+        self._mounting = trio.Lock()
+        self._pin = _lasting_pin(home) if durable else f"host-{secrets.token_hex(8)}"
+        self._pinned = frozenset[Blob]()
+        self._asked: set[Blob] = set()
+        self._pinning = trio.Lock()
+
+    @property
+    def pinned(self) -> list[str]:
+        return [blob.digest for blob in self._pinned]
+
+    async def mount(self) -> Mount:
+        """The running mount. One that has died is replaced."""
+        async with self._mounting:
+            if self._mount is None or not self._mount.alive:
+                self._mount = await self._nursery.start(self._use_mount)
+            assert self._mount is not None
+            return self._mount
+
+    async def _use_mount(self, task_status: trio.TaskStatus[Mount]) -> None:
+        async with open_mount(self._home, self.images.url, keep=self._durable) as mount:
+            task_status.started(mount)
+            await mount.wait_ended()
+
+    async def find_image(
+        self, images: Store, name: str, progress: Progress, logins: Mapping[str, str] | None = None
+    ) -> Manifest:
+        """Imports it if it must. One that the store has does not wait behind the imports."""
+        with contextlib.suppress(ImageNotFound):
+            return await trio.to_thread.run_sync(images.resolve, name)
+        fetch = functools.partial(ensure_image, images, name, cancellable(progress), logins=logins)
+        return await trio.to_thread.run_sync(fetch, limiter=self.imports)
+
+    async def hold(self, blobs: Iterable[Blob]) -> None:
+        """Pins blobs long enough for a record to name them."""
+        self._asked.update(wanted := set(blobs))
+        if not wanted <= self._pinned:
+            async with self._pinning:
+                if not wanted <= self._pinned:
+                    await self._write_pin(self._pinned | self._asked)
+
+    async def keep_pinned(self, in_use: Callable[[], Iterable[Blob]]) -> None:
+        """Renews the pin, and drops from it what has gone out of use."""
+        earlier: set[Blob] = set()
+        while True:
+            async with self._pinning:
+                self._pinned = frozenset(in_use()) | (self._pinned & (earlier | self._asked))
+                earlier, self._asked = self._asked, set()
+                try:
+                    await self._write_pin(self._pinned)
+                except Error as error:
+                    log.warning("cannot renew the pin on the sandboxes' blobs: %s", error)
+            await trio.sleep(_REVIEW_SECONDS)
+
+    async def _write_pin(self, blobs: frozenset[Blob]) -> None:
+        seconds = _DURABLE_PIN_SECONDS if self._durable else _PIN_SECONDS
+        if blobs:
+            await trio.to_thread.run_sync(self.images.pin, self._pin, blobs, seconds)
+        else:
+            await self.unpin()
+        self._pinned = blobs
+
+    async def unpin(self) -> None:
+        await _unpin(self.images, self._pin)
+
+
+def _lasting_pin(home: Home) -> str:
+    """The same for each node that a home has in turn, and for no other home on any host."""
+    file = home.private("vm") / "pin"
+    if not file.exists() or not file.read_text():
+        file.write_text(f"node-{secrets.token_hex(8)}")
+    return file.read_text()
+
+
+async def unpin_home(home: Home) -> None:
+    await _unpin(Store(home.store), _lasting_pin(home))
+
+
+async def _unpin(store: Store, pin: str) -> None:
+    try:
+        await trio.to_thread.run_sync(store.unpin, pin)
+    except Error as error:
+        log.warning("cannot remove a pin, which will expire instead: %s", error)
