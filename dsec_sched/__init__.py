@@ -1,0 +1,1 @@
+"""Many sandboxes behind one HTTP API: the node."""

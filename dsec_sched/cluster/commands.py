@@ -1,0 +1,142 @@
+"""`dsec-sched init`, `join`, `nodes`, `drain` and `forget`."""
+
+import shlex
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from dsec.commandline import json_option, parsed_by, print_json, print_table
+from dsec.errors import Error
+from dsec.home import Home
+from dsec.units import format_size, parse_duration
+from dsec.wire import cluster as wire
+from dsec.wire.endpoints import Endpoint
+
+In = TypeVar("In")
+Out = TypeVar("Out")
+
+_POLL_SECONDS = 0.5
+_FILE = click.Path(exists=True, dir_okay=False, resolve_path=True)
+
+etcd_option = click.option(
+    "--etcd", metavar="URL", multiple=True, help="An endpoint of etcd. Repeat it, or use commas, for several."
+)
+
+
+def _host_options(command: Callable[..., None]) -> Callable[..., None]:
+    options = [
+        etcd_option,
+        click.option(
+            "--store", metavar="URL", help="s3://bucket/prefix, or a directory that all hosts share."
+        ),
+        click.option("--listen", metavar="HOST:PORT", help="Where the node serves.  [default: 0.0.0.0:7070]"),
+        click.option("--advertise", metavar="URL", help="How the other members reach this one."),
+        click.option("--name", help="Of this node.  [default: the host's]"),
+        click.option("--prefix", help="Tells this cluster from others in the same etcd.  [default: dsec]"),
+        click.option("--secret-file", type=_FILE, help="Holds the secret, in place of DSEC_CLUSTER_SECRET."),
+        click.option("--etcd-ca", type=_FILE, help="The authority of etcd's certificates."),
+        click.option("--etcd-cert", type=_FILE, help="The certificate to show etcd."),
+        click.option("--etcd-key", type=_FILE, help="Its key."),
+        json_option,
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+def _enrol(*, founding: bool, as_json: bool, secret_file: str | None, **flags: Any) -> None:
+    import trio
+
+    from dsec_sched.cluster.enrol import enrol
+
+    home = Home.at()
+    done = trio.run(lambda: enrol(home, flags, Path(secret_file) if secret_file else None, founding=founding))
+    settings = done.papers.settings
+    words = ["dsec-sched", "join", "--etcd", ",".join(settings.endpoints())]
+    for name in ("etcd_ca", "etcd_cert", "etcd_key", *(["prefix"] if settings.prefix != "dsec" else [])):
+        words += [f"--{name.replace('_', '-')}", value] if (value := getattr(settings, name)) else []
+    join = f"DSEC_CLUSTER_SECRET={shlex.quote(done.secret)} {shlex.join(words)}"
+    if as_json:
+        facts = {"name": done.papers.name, "url": done.url, "store": done.store}
+        print_json(facts | ({"secret": done.secret, "join": join} if founding else {}))
+        return
+    click.echo(f"This host is the node {done.papers.name}, at {done.url}, on the store {done.store}.")
+    click.echo("Start it, or restart it if it runs: `systemctl restart dsec-node`, or `dsec-sched serve`.")
+    if founding:
+        click.echo(f"On each further host:\n\n  {join}")
+
+
+@click.command()
+@_host_options
+def init(**options: Any) -> None:
+    """Start a cluster on this host. It makes a secret, unless it is given one."""
+    _enrol(founding=True, **options)
+
+
+@click.command()
+@_host_options
+def join(**options: Any) -> None:
+    """Add this host to a cluster. It needs the secret, and finds the store by itself."""
+    _enrol(founding=False, **options)
+
+
+def _ask(endpoint: Endpoint[In, Out], request: In, *path: str) -> Out:
+    from dsec.cli.node import Node
+
+    return Node().ask(endpoint, request, *path)
+
+
+@click.command()
+@json_option
+def nodes(as_json: bool) -> None:
+    """List the nodes, as that of DSEC_URL or of this host sees them."""
+    members = _ask(wire.MEMBERS, None)
+    if as_json:
+        return print_json(members)
+    return print_table(
+        ["NAME", "STATE", "URL", "BACKENDS", "SANDBOXES", "USED", "BUDGET", "VERSION"],
+        (
+            [
+                each.name,
+                each.state,
+                each.url or "-",
+                ",".join(each.backends) or "-",
+                each.sandboxes,
+                *(format_size(size).replace(" ", "") for size in (each.used, each.budget)),
+                each.version,
+            ]
+            for each in members
+        ),
+    )
+
+
+@click.command()
+@click.argument("node")
+@click.option("--allow-process-loss", is_flag=True, help="Move containers too. They keep only their files.")
+@click.option("--timeout", metavar="TIME", callback=parsed_by(parse_duration), help="Stop waiting, and fail.")
+@click.option("--no-wait", is_flag=True, help="Return at once. The drain goes on.")
+@click.option("--undo", is_flag=True, help="Let it take work again.")
+def drain(node: str, allow_process_loss: bool, timeout: float | None, no_wait: bool, undo: bool) -> None:
+    """Have NODE take no new work and give away what can move, and wait until the rest has ended."""
+    began, said = time.monotonic(), None
+    _ask(wire.MEMBERS, None)  # which starts the local node, if that is the one to ask
+    _ask(wire.DRAIN, wire.Drain(undo, allow_process_loss), node)
+    while not (undo or no_wait) and (left := _ask(wire.LEFT, None, node)):
+        if left != said:
+            click.echo(f"waiting for {(said := left)} on {node}", err=True)
+        if timeout is not None and time.monotonic() - began > timeout:
+            raise Error(f"{node} still has {left} of its sandboxes, and goes on draining")
+        time.sleep(_POLL_SECONDS)
+
+
+@click.command()
+@click.argument("node")
+def forget(node: str) -> None:
+    """Take a dead NODE off the list. It comes back if it is started again."""
+    _ask(wire.FORGET, None, node)
+
+
+COMMANDS = init, join, nodes, drain, forget

@@ -1,0 +1,102 @@
+"""Which member has a sandbox, where its id does not say: one that has a key, has been evicted, or has moved.
+
+    deeds/ID          its `Deed`
+    held/NODE/ID      an index by owner, for the day that it dies
+    keys/HASH         the member that has, or is making, the sandbox with a project, job and key
+
+Each change is one transaction, on the condition that the deed is as it was read. No clock is trusted:
+
+- A deed changes hands only while it offers a save, or as lost once its owner has been declared dead.
+- The owner takes the offer back before the sandbox runs. So it runs in one place, and from its latest save.
+- Without its owner's word, a deed changes hands only while that has no lease. With a new lease, the owner
+  reads all its deeds again.
+"""
+
+import hashlib
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import msgspec
+
+from dsec.wire import codec
+from dsec.wire.models import SandboxInfo
+from dsec_sched.cluster import papers
+from dsec_sched.cluster.etcd import Clause, Etcd, Item
+from dsec_sched.state import Record
+
+
+class Deed(papers.Versioned, frozen=True, kw_only=True):
+    node: str
+    epoch: int = 0
+    """How often it has changed hands."""
+    record: Record
+    save: str | None = None
+    """The token of the save on offer."""
+    processor: str = ""
+    """That which the saved memory needs."""
+    luggage: dict[str, bytes] = msgspec.field(default_factory=dict)
+    operations: tuple[str, ...] = ()
+    """The keys of its last requests, which the next owner must not run again."""
+
+
+class Copy(NamedTuple):
+    """A deed as it was read or written."""
+
+    deed: Deed
+    revision: int
+
+
+def key_path(project: str, job: str | None, key: str) -> str:
+    return f"keys/{hashlib.sha256(codec.encode([project, job, key])).hexdigest()[:40]}"
+
+
+def _key_of(info: SandboxInfo) -> str | None:
+    return None if info.key is None else key_path(info.project, info.job, info.key)
+
+
+class Deeds:
+    def __init__(self, etcd: Etcd) -> None:
+        self._etcd = etcd
+
+    def _at(self, key: str, revision: int) -> Clause:
+        return self._etcd.unchanged(key, Item(b"", mod_revision=revision))
+
+    async def read(self, id: str) -> Copy | None:
+        if (item := await self._etcd.get(f"deeds/{id}")) is None:
+            return None
+        return Copy(papers.decode(item.value, Deed, f"the deed of {id} in etcd"), item.mod_revision)
+
+    async def held_by(self, node: str) -> list[str]:
+        return [item.name for item in (await self._etcd.list(f"held/{node}"))[0]]
+
+    async def write(self, old: Copy | None, deed: Deed, conditions: Sequence[Clause] = ()) -> Copy | None:
+        """None if the deed is no longer `old`."""
+        etcd, id = self._etcd, deed.record.info.id
+        changes = [etcd.put(f"deeds/{id}", codec.encode(deed))]
+        if not old or old.deed.node != deed.node:
+            changes.append(etcd.put(f"held/{deed.node}/{id}", b""))
+            changes += [etcd.delete(f"held/{old.deed.node}/{id}")] if old else []
+        if key := _key_of(deed.record.info):  # unless it went to another while this member was taken for dead
+            put, before = etcd.put(key, deed.node.encode()), (old.deed if old else deed).node.encode()
+            changes.append(etcd.when([etcd.holds(key, before)], put, etcd.when([self._at(key, 0)], put)))
+        revision = await etcd.swap(
+            [self._at(f"deeds/{id}", old.revision if old else 0), *conditions], *changes
+        )
+        return Copy(deed, revision) if revision else None
+
+    async def delete(self, old: Copy) -> bool:
+        etcd, id = self._etcd, old.deed.record.info.id
+        changes = [etcd.delete(f"deeds/{id}"), etcd.delete(f"held/{old.deed.node}/{id}")]
+        if key := _key_of(old.deed.record.info):  # one that was written since belongs to its next sandbox
+            changes.append(etcd.when([self._at(key, old.revision)], etcd.delete(key)))
+        return bool(await etcd.swap([self._at(f"deeds/{id}", old.revision)], *changes))
+
+    async def read_key(self, path: str) -> tuple[str | None, int]:
+        item = await self._etcd.get(path)
+        return (item.value.decode(), item.mod_revision) if item else (None, 0)
+
+    async def write_key(self, path: str, revision: int, node: str) -> int:
+        return await self._etcd.swap([self._at(path, revision)], self._etcd.put(path, node.encode()))
+
+    async def delete_key(self, path: str, revision: int) -> None:
+        await self._etcd.swap([self._at(path, revision)], self._etcd.delete(path))

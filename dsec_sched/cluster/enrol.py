@@ -1,0 +1,87 @@
+"""What `init` and `join` do. All is checked before the home is changed, and either may be run again."""
+
+import dataclasses
+import os
+import secrets
+from pathlib import Path
+from typing import Any
+
+import tomlkit
+import trio
+from msgspec.structs import asdict
+
+from dsec.errors import InvalidSpec, NotAllowed
+from dsec.home import Home
+from dsec_fs.store import Store
+from dsec_sched import settings as node_settings
+from dsec_sched.cluster import papers
+from dsec_sched.cluster.lease import check_name
+from dsec_sched.cluster.link import own_url, parse_url
+from dsec_sched.cluster.settings import Membership
+from dsec_sched.cluster.tokens import Shared
+
+_LISTEN = "0.0.0.0:7070"
+
+
+@dataclasses.dataclass(frozen=True)
+class Enrolled:
+    papers: papers.Papers
+    secret: str
+    store: str
+    url: str
+
+
+async def enrol(home: Home, flags: dict[str, Any], secret_file: Path | None, *, founding: bool) -> Enrolled:
+    """`flags` are `store`, `listen` and fields of `Membership`. Those that are given win over the settings."""
+    if os.geteuid():
+        raise NotAllowed("only root can make this host a member")
+    flags = {name: value for name, value in flags.items() if value}
+    old = node_settings.load(home)
+    listen = flags.pop("listen", None) or old.listen or _LISTEN
+    named_store = flags.pop("store", None) or os.environ.get("DSEC_STORE")
+    chosen = Membership(**asdict(old.cluster) | flags)
+    if not chosen.endpoints():
+        raise InvalidSpec("give --etcd URL, such as http://10.0.0.2:2379")
+    parse_url(listen, "--listen")
+    url = chosen.advertise or own_url(listen, chosen.endpoints()[0], tls=bool(old.access.tls_cert))
+    secret = _read_secret(secret_file) if secret_file else papers.find_secret(home)
+    if not (secret or founding):
+        raise InvalidSpec(
+            "set DSEC_CLUSTER_SECRET, or give --secret-file; `dsec-sched init` printed the secret"
+        )
+    with papers.open_etcd(home, chosen) as etcd:
+        if not secret and await etcd.get("charter"):
+            raise InvalidSpec("this etcd already holds a cluster; use `dsec-sched join`, or another --prefix")
+        secret = secret or secrets.token_hex(32)
+        if not (charter := await papers.read_charter(etcd, secret)) and not founding:
+            raise InvalidSpec(
+                f"this etcd holds no cluster with the prefix {chosen.prefix}; run `dsec-sched init`"
+            )
+        store = Store(named_store or (charter.store if charter else home.store), retry=False)
+        if store.url != Store(home.store).url and home.socket.exists():
+            raise InvalidSpec(
+                f"this host's node is on another store than {store.url}; first run `dsec-sched stop`"
+            )
+        mine = await papers.issue(etcd, home, chosen, listen)
+        await check_name(etcd, mine.name, mine.home)
+        await papers.check_store(await papers.found(etcd, secret, store), store)
+        await trio.to_thread.run_sync(_write, home, mine, secret, store.url, flags)
+        await Shared(etcd).take_in(home)
+    return Enrolled(mine, secret, store.url, url)
+
+
+def _read_secret(file: Path) -> str:
+    try:
+        return file.read_text("utf-8-sig").strip()
+    except UnicodeDecodeError:
+        raise InvalidSpec(f"--secret-file: {file} is not UTF-8 text") from None
+
+
+def _write(home: Home, mine: papers.Papers, secret: str, store: str, flags: dict[str, Any]) -> None:
+    papers.write(home, mine, secret, store)
+    path = node_settings.default_path(home)
+    document = tomlkit.parse(path.read_text("utf-8-sig") if path.exists() else "")
+    document["listen"] = mine.listen
+    section = document.setdefault("cluster", tomlkit.table())
+    section.update(flags | {"etcd": list(mine.settings.endpoints()), "name": mine.name})
+    papers.write_whole(path, tomlkit.dumps(document).encode())

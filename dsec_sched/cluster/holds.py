@@ -1,0 +1,84 @@
+"""A hold is open on whichever member its caller reached. The member with the sandbox follows it there."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+import trio
+
+from dsec.errors import Error
+from dsec_sched.cluster import messages
+from dsec_sched.cluster.lines import Lines
+from dsec_sched.holds import Holds
+from dsec_vmm.patience import patient
+from dsec_vmm.tasks import background
+
+_WAIT_SECONDS = 60
+_POLL_SECONDS = 2
+_LAPSE_SECONDS = 3
+_FAIL_OVER_SECONDS = 30
+
+
+class FarHolds:
+    def __init__(
+        self, me: str, lines: Lines, holds: Holds, wanted: Callable[[str], bool], nursery: trio.Nursery
+    ):
+        self._me, self._lines, self._holds, self._wanted, self._nursery = me, lines, holds, wanted, nursery
+        self._open: dict[str, list[trio.Event]] = {}
+        self._followed: set[str] = set()
+
+    @contextlib.contextmanager
+    def open_here(self, name: str) -> Iterator[None]:
+        self._open.setdefault(name, []).append(closed := trio.Event())
+        try:
+            yield
+        finally:
+            self._open[name].remove(closed)
+            if not self._open[name]:
+                del self._open[name]
+            closed.set()
+
+    async def answer(self, request: messages.Hold) -> bool:
+        with trio.move_on_after(_WAIT_SECONDS if request.wait else 0):
+            while request.name in self._open:
+                await self._open[request.name][0].wait()
+        return request.name in self._open
+
+    def follow(self, name: str, where: str | None = None) -> None:
+        if name not in self._followed:
+            self._followed.add(name)
+            self._nursery.start_soon(self._follow, name, where)
+
+    async def _follow(self, name: str, where: str | None) -> None:
+        try:
+            async with background() as nursery:
+                nursery.start_soon(self._holds.keep, name)
+                patience = 0.0 if where else _FAIL_OVER_SECONDS
+                while where := where or await self._search(name, patience):
+                    try:
+                        while await self._wait(name, where):
+                            if not self._wanted(name):
+                                return
+                        patience = 0
+                    except Error:
+                        patience = _FAIL_OVER_SECONDS
+                    where = None
+            await trio.sleep(patient(_LAPSE_SECONDS))  # or it would be followed anew before it has lapsed
+        finally:
+            self._followed.remove(name)
+
+    async def _wait(self, name: str, where: str) -> bool:
+        request = messages.Hold(name, wait=True)
+        if where == self._me:
+            return await self.answer(request)
+        return await self._lines.ask(where, messages.HOLD, request, wait=False)
+
+    async def _search(self, name: str, patience: float) -> str | None:
+        deadline = trio.current_time() + patient(patience + 1)
+        while self._wanted(name):
+            if name in self._open:
+                return self._me
+            where, _ = await self._lines.poll(messages.HOLD, messages.Hold(name, wait=False), _POLL_SECONDS)
+            if where or trio.current_time() > deadline:
+                return where
+            await trio.sleep(1)
+        return None

@@ -1,0 +1,132 @@
+"""This node's lease, and what it knows of its own standing."""
+
+import contextlib
+import math
+
+import trio
+from msgspec.structs import replace
+
+from dsec.errors import Error, InvalidSpec
+from dsec.wire import codec
+from dsec_sched.cluster.etcd import Etcd, EtcdDown, Item
+from dsec_sched.cluster.roster import Roster, Seat, lease_key, read_seat, seat_key
+from dsec_sched.faults import log
+from dsec_vmm.patience import patient
+
+LEASE_SECONDS = 5
+_RENEW_SECONDS = 1
+_LEAVE_SECONDS = 1
+_ANNOUNCED_GRACE = 600
+
+
+async def check_name(etcd: Etcd, name: str, home: str) -> tuple[Item | None, Seat | None]:
+    """The seat, unless it is that of another home that is not dead."""
+    item, seat = await read_seat(etcd, name)
+    if seat and seat.home != home and not seat.dead:
+        raise InvalidSpec(f"name: the node at {seat.url} is already called {name}; give this one another")
+    return item, seat
+
+
+class Lease:
+    def __init__(self, etcd: Etcd, roster: Roster, seat: Seat) -> None:
+        self.id = 0
+        self.count = 0
+        """How many it has had. Between two, others may have taken its evicted sandboxes."""
+        self.seat = replace(seat, life=known.life) if (known := roster.seats.get(seat.name)) else seat
+        """As this node last wrote it. It serves nothing while this says that it is dead."""
+        self.revived = -math.inf
+        self._etcd, self._roster = etcd, roster
+        self._until = -math.inf
+        self._tried = trio.Event()
+
+    @property
+    def held(self) -> bool:
+        return self._etcd.trouble is None and trio.current_time() < self._until
+
+    @property
+    def in_doubt(self) -> bool:
+        """After a freeze: the others may have given it up, and it has yet to ask."""
+        return self.seat.dead or (self._etcd.trouble is None and trio.current_time() >= self._until)
+
+    async def wait_sure(self, seconds: float) -> None:
+        with trio.move_on_after(seconds):
+            while self.in_doubt:
+                await self._tried.wait()
+
+    async def keep(self) -> None:
+        while True:
+            await trio.sleep(_RENEW_SECONDS)
+            try:
+                await self.renew()
+            except Error as error:
+                self._fail(EtcdDown(str(error)))
+
+    async def renew(self) -> None:
+        """Raises only if the cluster will not have this node."""
+        for last in (False, True):  # a call that this process slept through says nothing of etcd
+            began = trio.current_time()
+            try:
+                if not (self.id and await self._etcd.renew(self.id)):
+                    self.id = 0
+                    await self._sit(await self._etcd.grant(patient(LEASE_SECONDS)))
+            except EtcdDown as error:
+                if last:
+                    self._fail(error)
+                continue
+            if self._etcd.trouble:
+                log.info("etcd answers again")
+            self._etcd.trouble, self._until = None, began + patient(LEASE_SECONDS)
+            return self._tell()
+        return None
+
+    def _fail(self, error: EtcdDown) -> None:
+        if not self._etcd.trouble:
+            log.warning("%s; running sandboxes go on, and none is evicted or moved", error)
+        self._etcd.trouble = error
+        self._tell()
+
+    def _tell(self) -> None:
+        self._tried.set()
+        self._tried = trio.Event()
+
+    async def _sit(self, lease: int) -> None:
+        etcd, mine = self._etcd, self.seat
+        etcd.trouble = None
+        while True:
+            item, old = await check_name(etcd, mine.name, mine.home)
+            seat = mine
+            if old and old.url != mine.url and await etcd.get(lease_key(mine.name)):
+                raise InvalidSpec(
+                    f"the node {mine.name} is running at {old.url}; if this host is a copy of that one, "
+                    "delete $DSEC_HOME/cluster/papers.json and join under another name"
+                )
+            if old:
+                kept = {
+                    name: getattr(old, name) for name in ("life", "dead", "draining", "allow_process_loss")
+                }
+                seat = replace(mine, mount=mine.mount or old.mount, **kept)
+            changes = (
+                etcd.put(seat_key(seat.name), codec.encode(seat)),
+                etcd.put(lease_key(seat.name), b"", lease),
+            )
+            if await etcd.swap([etcd.unchanged(seat_key(seat.name), item)], *changes):
+                self.id, self.seat, self.count = lease, seat, self.count + 1
+                return await self._roster.refresh()
+
+    async def set_mount(self, address: str) -> None:
+        self.seat = replace(self.seat, mount=address)
+        if (known := self._roster.seats.get(self.seat.name)) and known.mount != address:
+            await self._roster.amend(self.seat.name, lambda seat: replace(seat, mount=address))
+
+    async def revive(self) -> None:
+        life = self.seat.life + 1
+        await self._roster.amend(self.seat.name, lambda seat: replace(seat, dead=False, life=life))
+        self.seat, self.revived = replace(self.seat, dead=False, life=life), trio.current_time()
+        self._tell()
+
+    async def leave(self, *, drained: bool) -> None:
+        """Says that the node is ending on purpose, so that the others wait longer for it, or else not at all."""
+        with trio.move_on_after(patient(_LEAVE_SECONDS), shield=True), contextlib.suppress(Error):
+            grace = 0 if drained else max(self.seat.grace, _ANNOUNCED_GRACE)
+            await self._roster.amend(self.seat.name, lambda seat: replace(seat, grace=grace))
+            await self._etcd.revoke(self.id)

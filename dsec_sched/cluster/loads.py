@@ -1,0 +1,177 @@
+"""Each member's load, in `loads/NAME`. It writes its own, and reads those that changed, once a second.
+
+They are read and not watched: a watch would wake every member for every report. In a large cluster even reading
+them all would cost etcd too much, so one member copies them into `digest`. If that goes stale, each reads for itself.
+"""
+
+import contextlib
+import math
+import random
+from collections.abc import Callable
+
+import msgspec
+import trio
+from msgspec.structs import replace
+
+from dsec_sched.access.quotas import Use
+from dsec_sched.cluster.etcd import Etcd, EtcdDown, Item
+from dsec_sched.cluster.lease import Lease
+from dsec_sched.cluster.roster import Roster
+from dsec_sched.faults import log, logged
+from dsec_sched.reports import Members, Report
+
+LARGE = 32
+"""From this many members on, there is a digest."""
+
+_ROUND_SECONDS = 1
+_UNCHANGED_SECONDS = 5
+_DIGEST_SECONDS = 2.5
+_COMPACT_SECONDS = 300
+
+
+class Load(msgspec.Struct, frozen=True, omit_defaults=True):
+    report: Report
+    sandboxes: int = 0
+    use: dict[str, Use] = {}
+    """Of each project that has a quota."""
+
+
+class _Digest(msgspec.Struct, frozen=True):
+    revision: int
+    loads: list[tuple[int, bytes]]
+    """Each with the revision at which it was written."""
+
+
+_decoder = msgspec.msgpack.Decoder(Load)
+
+
+class Loads:
+    def __init__(
+        self,
+        etcd: Etcd,
+        roster: Roster,
+        lease: Lease,
+        measure: Callable[[], Load],
+        shun: Callable[[str], bool],
+    ) -> None:
+        self.members = Members()
+        """Those that may be given work."""
+        self.known: dict[str, Load] = {}
+        """The last of each other member."""
+        self.told: Load | None = None
+        """What this node had written when it last read the others'."""
+        self._etcd, self._roster, self._lease, self._measure, self._shun = etcd, roster, lease, measure, shun
+        self._turn = trio.Lock()
+        self._rounds = self._last_whole = self._revision = self._written_under = 0
+        self._written = self._digested = -math.inf
+        self._items: dict[str, Item] = {}
+
+    async def run(self) -> None:
+        await trio.sleep(random.random() * _ROUND_SECONDS)  # members that start together would stay in step
+        while True:
+            with logged("report this node's load"), contextlib.suppress(EtcdDown):
+                await self.exchange()
+            await trio.sleep(_ROUND_SECONDS / (2 if self._gathers() else 1))
+
+    def _gathers(self) -> bool:
+        return len(self._roster.leased) >= LARGE and min(self._roster.leased) == self._roster.me
+
+    async def exchange(self, *, exact: bool = False) -> None:
+        """Writes this node's load as it is now or later, and then reads. Callers that wait share a round."""
+        asked = self._rounds
+        async with self._turn:
+            if self._last_whole > asked:
+                return
+            self._rounds += 1
+            load = self._measure()
+            self.members.hear(load.report, trio.current_time(), 0)
+            try:
+                await self._write(load)
+                if exact or self._gathers() or not await self._read_digest():
+                    await self._read(stale=not exact)
+                if self._gathers() and not exact:
+                    await self._write_digest()
+                self.told = load
+            except BaseException:
+                self._written = -math.inf
+                raise
+            finally:
+                self.review()
+            if exact:
+                self._last_whole = self._rounds
+
+    async def _write(self, load: Load) -> None:
+        now, lease = trio.current_time(), self._lease.id
+        self._etcd.check()
+        if not lease:
+            raise EtcdDown("this node has no lease in etcd just now")
+        if lease != self._written_under:
+            self._revision = 0  # etcd may have gone back to a backup
+        elif load == self.told and now - self._written < _UNCHANGED_SECONDS:
+            return
+        await self._etcd.swap(
+            [], self._etcd.put(f"loads/{self._roster.me}", msgspec.msgpack.encode(load), lease)
+        )
+        self._written, self._written_under = now, lease
+
+    async def _read(self, *, stale: bool) -> None:
+        items, revision = await self._etcd.list("loads", after=self._revision, stale=stale)
+        self._items |= {item.name: item for item in items}
+        self._hear([item.value for item in items], revision, _ROUND_SECONDS / 2)
+
+    async def _write_digest(self) -> None:
+        loads = [
+            (item.mod_revision, item.value)
+            for name, item in self._items.items()
+            if name in self._roster.leased
+        ]
+        value = msgspec.msgpack.encode(_Digest(self._revision, loads))
+        await self._etcd.swap([], self._etcd.put("digest", value, self._lease.id))
+
+    async def _read_digest(self) -> bool:
+        """False if there is none that is fresh."""
+        if len(self._roster.leased) < LARGE or not (item := await self._etcd.get("digest", stale=True)):
+            return False
+        with contextlib.suppress(msgspec.DecodeError):
+            if (digest := msgspec.msgpack.decode(item.value, type=_Digest)).revision > self._revision:
+                news = [value for revision, value in digest.loads if revision > self._revision]
+                self._hear(news, digest.revision, _ROUND_SECONDS)
+                self._digested = trio.current_time()
+        return trio.current_time() - self._digested < _DIGEST_SECONDS
+
+    def _hear(self, values: list[bytes], revision: int, age: float) -> None:
+        self._revision, now = max(revision, self._revision), trio.current_time()
+        for value in values:
+            try:
+                load = _decoder.decode(value)
+            except msgspec.DecodeError as error:
+                log.error("a member's load is not understood here: %s", error)
+                continue
+            if (name := load.report.node) != self._roster.me:
+                self.known[name] = load
+                self.members.hear(load.report, now, age)
+
+    def review(self) -> None:
+        """Keeps work from members that are away or out of this node's reach. The roster is fresher than a report."""
+        for name, seat in self._roster.seats.items():
+            member, load = self.members.get(name), self.known.get(name)
+            if name != self._roster.me and (not self._roster.is_up(name) or self._shun(name)):
+                self.members.forget(name)
+            elif member and member.report.draining != seat.draining:
+                self.members.hear(replace(member.report, draining=seat.draining), member.as_of, 0)
+            elif load and not member:
+                self.members.hear(replace(load.report, draining=seat.draining), trio.current_time())
+
+    async def follow_roster(self) -> None:
+        while True:
+            await self._roster.wait_changed(math.inf)
+            self.review()
+
+    async def compact(self) -> None:
+        """etcd keeps every report until it is told not to, and then stops when it is full."""
+        while True:
+            old = self._revision
+            await trio.sleep(_COMPACT_SECONDS)
+            if old and min(self._roster.leased, default=None) == self._roster.me:
+                with contextlib.suppress(EtcdDown):  # which is also how it says that another was first
+                    await self._etcd.compact(old)

@@ -1,0 +1,351 @@
+"""A node as a member of a cluster: its parts, and the tasks that keep them going."""
+
+import contextlib
+import os
+import random
+from collections.abc import AsyncIterator, Iterator, Sequence
+from typing import TypeVar, get_args
+
+import trio
+from msgspec.structs import replace
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from starlette.types import Scope
+
+from dsec import __version__
+from dsec.errors import Error, InvalidSpec, Unreachable
+from dsec.home import Home
+from dsec.spec import BackendName
+from dsec.wire import cluster as wire
+from dsec.wire import endpoints
+from dsec.wire.endpoints import Endpoint
+from dsec.wire.models import Resume, SandboxInfo, Selection
+from dsec_fs.peers.addresses import Address
+from dsec_fs.store import Store
+from dsec_fs.store.errors import OriginFailed
+from dsec_sched.access.caller import Caller
+from dsec_sched.cluster import papers
+from dsec_sched.cluster.base import Cluster, Parts
+from dsec_sched.cluster.deeds import key_path
+from dsec_sched.cluster.etcd import Etcd, EtcdDown
+from dsec_sched.cluster.holds import FarHolds
+from dsec_sched.cluster.keeper import Keeper
+from dsec_sched.cluster.lease import Lease
+from dsec_sched.cluster.lines import Lines
+from dsec_sched.cluster.link import own_url, parse_url
+from dsec_sched.cluster.loads import Load, Loads
+from dsec_sched.cluster.locate import Locator
+from dsec_sched.cluster.making import Making
+from dsec_sched.cluster.moves import Moves
+from dsec_sched.cluster.placing import Desk
+from dsec_sched.cluster.roster import Roster, Seat
+from dsec_sched.cluster.settings import Membership
+from dsec_sched.cluster.shares import Shares
+from dsec_sched.cluster.tokens import Shared
+from dsec_sched.cluster.verdicts import Verdicts
+from dsec_sched.faults import log, logged
+from dsec_sched.placement import Placer
+from dsec_sched.reports import Report
+from dsec_sched.settings import Settings
+from dsec_vmm.backends.vm import kvm
+from dsec_vmm.patience import patient
+from dsec_vmm.tasks import background
+
+In = TypeVar("In")
+Out = TypeVar("Out")
+
+_ROUND_SECONDS = 1
+_SURVEY_SECONDS = 600
+_STORE_SECONDS = 1
+"""A member restarts even while the store is away."""
+
+
+def recalled(home: Home, settings: Settings) -> Settings:
+    """Fills in what a member was last started with, where it is now told nothing."""
+    if (old := papers.read(home)) is None:
+        return settings
+    cluster = settings.cluster if settings.cluster.endpoints() else old.settings
+    return replace(settings, listen=settings.listen or old.listen, cluster=cluster)
+
+
+@contextlib.asynccontextmanager
+async def open_cluster(home: Home, settings: Settings) -> AsyncIterator[Cluster]:
+    """A member takes its lease here, before the slow part of a node's start, so as not to be taken for dead."""
+    old, secret, chosen = papers.read(home), papers.find_secret(home), settings.cluster
+    if not chosen.endpoints():
+        yield Cluster(home)
+        return
+    os.environ.pop("DSEC_CLUSTER_SECRET", None)  # no program that the node starts inherits it
+    if not settings.listen:
+        raise InvalidSpec("a member of a cluster must listen; give --listen HOST:PORT, such as 0.0.0.0:7070")
+    if not secret:
+        raise InvalidSpec(
+            "set DSEC_CLUSTER_SECRET, the same on every host, or run `dsec-sched init` or `join`"
+        )
+    with papers.open_etcd(home, chosen) as etcd:
+        store = Store(home.store, home=home)
+        try:
+            charter = await papers.found(etcd, secret, store)
+            if old:
+                await papers.take_number(etcd, old.name, old.number)  # in case etcd has lost its data
+                # With another store it would find no saves, and call what it takes over lost.
+                with trio.move_on_after(patient(_STORE_SECONDS)), contextlib.suppress(OriginFailed):
+                    await papers.check_store(charter, Store(home.store, retry=False))
+            else:
+                await papers.check_store(charter, store)
+        except EtcdDown:
+            if not old:
+                raise
+        mine = await papers.issue(etcd, home, chosen, settings.listen)
+        url = chosen.advertise or own_url(
+            settings.listen, chosen.endpoints()[0], tls=bool(settings.access.tls_cert)
+        )
+        seat = Seat(
+            name=mine.name,
+            number=mine.number,
+            home=mine.home,
+            url=parse_url(url, "advertise").geturl(),
+            release=__version__,
+            processor=kvm.processor(),
+            grace=patient(chosen.restart_grace),
+        )
+        member = Member(home, chosen, etcd, seat, secret, settings.listen)
+        with contextlib.closing(member.lines):
+            await member.lease.renew()
+            papers.write(home, mine, secret, store.url)
+            try:
+                async with background() as nursery:
+                    for task in (member.lease.keep, member.roster.follow, member.roster.keep_copy):
+                        nursery.start_soon(task)
+                    yield member
+            finally:
+                await member.lease.leave(drained=member.is_drained())
+
+
+class Member(Cluster):
+    def __init__(
+        self, home: Home, settings: Membership, etcd: Etcd, seat: Seat, secret: str, listen: str
+    ) -> None:
+        super().__init__(home)
+        self.name, self.etcd = seat.name, etcd
+        self.roster = Roster(etcd, seat.name, home.private("cluster") / "roster.json")
+        self.lease = Lease(etcd, self.roster, seat)
+        self.lines = Lines(self.roster, secret, papers.tls_context(home, settings.ca))
+        self.verdicts = Verdicts(etcd, self.roster, self.lease, self.lines)
+        self.tokens = self._shared = Shared(etcd, self.roster)
+        self.loads = Loads(etcd, self.roster, self.lease, self._measure, self.lines.is_down)
+        self.placer = Placer(seat.name, self.loads.members, random.Random())
+        self.forwarded = 0
+        self._home, self._settings, self._secret, self._listen = home, settings, secret, listen
+        self._backends: tuple[BackendName, ...] = settings.backends or get_args(BackendName)
+        self._stocktaken = 0
+
+    def is_drained(self) -> bool:
+        """Whether it has nothing for which a list or a retried create would have to wait."""
+        seat = self.roster.seats.get(self.name)
+        return bool(self._stocktaken and seat and seat.draining) and not self._measure().sandboxes
+
+    def attach(self, parts: Parts) -> None:
+        self.parts, roster, lines, sandboxes = parts, self.roster, self.lines, parts.sandboxes
+        self.keeper = Keeper(self, self.etcd, self.lease, parts.host, sandboxes, parts.state)
+        self.shares = Shares(self.loads, roster, parts.quota)
+        self.moves = Moves(roster, lines, self.loads, self.placer, self.keeper, parts)
+        self.locator = Locator(roster, lines, self.keeper, self.moves)
+        self.making = Making(roster, self.lease, self.keeper, self.moves, self.shares, sandboxes, parts.make)
+        self.holds = FarHolds(self.name, lines, sandboxes.holds, self._is_held, parts.nursery)
+        self.desk = Desk(roster, lines, self.placer, self.making, self.holds, parts.nursery)
+        parts.steward.metrics.sources.append(self._metrics)
+        parts.host.storage.custody = self.keeper
+        sandboxes.quotas.elsewhere = self.shares.elsewhere
+        sandboxes.node, sandboxes.keys_elsewhere, sandboxes.is_own = (
+            self.name,
+            self._claiming,
+            self.keeper.is_own,
+        )
+
+    async def start(self) -> None:
+        self._look_over()
+        with contextlib.suppress(EtcdDown):
+            await self._keep_up()
+        with contextlib.suppress(EtcdDown):
+            await self.loads.exchange()
+        await self.parts.nursery.start(self._share_chunks)
+        tasks = [
+            self._keep_house,
+            self.loads.run,
+            self.loads.follow_roster,
+            self.lines.mind,
+            self.verdicts.run,
+        ]
+        tasks += [self.moves.wind_up_the_dead, self.moves.drain]
+        tasks += [self.loads.compact] if self._settings.compact else []
+        tasks += [] if self._settings.backends else [self._survey_backends]
+        for task in tasks:
+            self.parts.nursery.start_soon(task)
+        log.info("this is the node %s, at %s", self.name, self.lease.seat.url)
+
+    # What the rest of the node asks
+
+    def vouch(self, scope: Scope) -> Caller | None:
+        return self.lines.vouch(scope)
+
+    def others(self) -> list[str]:
+        return self.roster.others()
+
+    async def ask(
+        self, member: str, endpoint: Endpoint[In, Out], request: In, *path: object, caller: Caller
+    ) -> Out:
+        return await self.lines.ask(member, endpoint, request, *path, caller=caller)
+
+    async def ask_others(
+        self, endpoint: Endpoint[In, Out], request: In, *path: object, caller: Caller
+    ) -> dict[str, Out]:
+        return await self.lines.ask_all(self.others(), endpoint, request, *path, caller=caller)
+
+    async def owner_of_key(self, project: str, job: str, key: str) -> str | None:
+        holder, _ = await self.making.holder_of(key_path(project, job, key))
+        return None if holder == self.name else holder
+
+    async def resume_elsewhere(self, id: str) -> bool:
+        if not self.keeper.is_evicted(id):
+            return False
+        if await self.keeper.settle(id, read=True):
+            await self.moves.make_way(id)
+        if owner := await self.locator.find(id, guess=False):
+            await self.lines.ask(owner, endpoints.RESUME, Resume(), id)
+        return owner is not None
+
+    @contextlib.asynccontextmanager
+    async def _claiming(
+        self, project: str, job: str | None, keys: Sequence[str]
+    ) -> AsyncIterator[dict[str, SandboxInfo]]:
+        async with self.making.claiming(project, job, keys) as holders:
+            found: dict[str, SandboxInfo] = {}
+            for name in set(holders.values()):
+                everything = Selection(all=True, job=job)
+                infos = await self.lines.ask(name, endpoints.LIST, everything, caller=Caller(project))
+                found |= {info.key: info for info in infos if info.key and holders.get(info.key) == name}
+            if missing := holders.keys() - found.keys():
+                key = min(missing)
+                raise Unreachable(f"keys: the node {holders[key]} is making or ending {key!r}; try again")
+            yield found
+
+    def members(self) -> list[wire.Member]:
+        loads = self.loads.known | {self.name: self._measure()}
+        seats = {self.name: self.lease.seat} | self.roster.seats
+        return [
+            self._describe(seat, None if seat.dead else loads.get(name))
+            for name, seat in sorted(seats.items())
+            if not seat.forgotten
+        ]
+
+    def _describe(self, seat: Seat, load: Load | None) -> wire.Member:
+        state: wire.State = "draining" if seat.draining else "up"
+        if seat.dead:
+            state = "dead"
+        elif seat.name == self.name:
+            state = state if self.lease.held else "cut-off"
+        elif seat.name not in self.roster.leased:
+            state = self.verdicts.findings.get(seat.name, "restarting")
+        member = wire.Member(name=seat.name, url=seat.url, state=state, version=seat.release)
+        if load is None:
+            return member
+        report = load.report
+        figures = {"backends": report.backends, "used": report.granted, "budget": report.budget}
+        return replace(member, sandboxes=load.sandboxes, **figures)
+
+    def health(self) -> wire.Health:
+        if (seat := self.roster.seats.get(self.name)) and seat.draining:
+            return wire.Health("draining")
+        return wire.Health("ok" if self.lease.held else "no-etcd")
+
+    def _metrics(self) -> Iterator[Metric]:
+        states = [member.state for member in self.members()]
+        nodes = GaugeMetricFamily("dsec_cluster_nodes", "Members, as this one sees them", labels=["state"])
+        for state in get_args(wire.State):
+            nodes.add_metric([state], states.count(state))
+        yield nodes
+        yield GaugeMetricFamily("dsec_cluster_leased", "Whether this node has its lease", self.lease.held)
+        yield CounterMetricFamily("dsec_cluster_forwarded", "Requests passed on to an owner", self.forwarded)
+        yield CounterMetricFamily("dsec_cluster_moves", "Sandboxes handed to another node", self.moves.moved)
+
+    # Its own tasks
+
+    def _measure(self) -> Load:
+        now, sandboxes, seat = trio.current_time(), self.parts.sandboxes, self.roster.seats.get(self.name)
+        report = Report(
+            node=self.name,
+            backends=self._backends,
+            draining=bool(seat and seat.draining),
+            placing=self.placer.in_flight(now),
+            starts=self.making.starts.news(now),
+            busy=self.parts.steward.busy,
+            **self.parts.steward.books.figures()._asdict(),
+        )
+        use = {project: sandboxes.quotas.used(project) for project in self.shares.projects}
+        return Load(report, sum(not entry.record.cause for entry in sandboxes.entries.values()), use)
+
+    def _is_held(self, hold: str) -> bool:
+        held = any(entry.record.hold == hold for entry in self.parts.sandboxes.entries.values())
+        return held or bool(self.making.under_way)
+
+    def _look_over(self) -> None:
+        """For the sandboxes that came with a restart or a move."""
+        records = [entry.record for entry in self.parts.sandboxes.entries.values()]
+        for project in {record.info.project for record in records}:
+            self.shares.note(project)
+        for hold in {record.hold for record in records if record.hold}:
+            self.holds.follow(hold)
+
+    async def _keep_up(self) -> None:
+        self.etcd.check()
+        if (count := self.lease.count) != self._stocktaken:
+            await self.keeper.take_stock(fence=(dead := self.lease.seat.dead))
+            await self._shared.take_in(self._home)
+            if dead:
+                log.warning("this node was taken for dead, and has ended the sandboxes that ran on it")
+                await self.lease.revive()
+            self._stocktaken = count
+        await self.keeper.settle_changed()
+
+    async def _keep_house(self) -> None:
+        while True:
+            await self.roster.wait_changed(_ROUND_SECONDS)
+            self._look_over()
+            with logged("bring the deeds up to date"), contextlib.suppress(EtcdDown):
+                await self._keep_up()
+
+    async def _survey_backends(self) -> None:
+        """Until it has ended, a create may try any. One that is refused moves on."""
+        while True:
+            with logged("find out which backends work"):
+                found = await self.parts.host.check_backends()
+                self._backends = tuple(each.backend for each in found if each.usable)
+            await trio.sleep(_SURVEY_SECONDS)
+
+    async def _share_chunks(self, task_status: trio.TaskStatus[None]) -> None:
+        """Makes the members' mounts each other's peers, again whenever one of them has changed."""
+        host, done = self.parts.host, None
+        bound = parse_url(self.lease.seat.url, "advertise").hostname or ""
+        started = False
+        while True:
+            urls = {seat.url for seat in self.roster.seats.values()}
+            peers = {seat.mount for seat in self.roster.seats.values() if seat.mount and not seat.dead}
+            try:
+                mount = await host.storage.mount()
+                if done != (wanted := (mount.identity, urls, peers)):
+                    listen = Address(self._listen.rpartition(":")[0].strip("[]"), self._settings.peer_port)
+                    address = str(Address(bound, await mount.share(listen, self._secret)))
+                    await mount.set_peers(peers)
+                    await host.network.set_nodes({parse_url(url, "url").hostname or "" for url in urls})
+                    await self.lease.set_mount(address)
+                    done = wanted
+            except EtcdDown:
+                pass
+            except (Error, OSError) as error:
+                if not started:
+                    raise
+                log.warning("cannot set the mount's peers: %s", error)
+            if not started:
+                started = True
+                task_status.started()
+            await self.roster.wait_changed(_ROUND_SECONDS)

@@ -1,0 +1,54 @@
+"""What members ask of each other. These routes answer nobody else, and are no part of the API."""
+
+from types import NoneType
+from typing import Literal
+
+import msgspec
+
+from dsec.wire.endpoints import Endpoint
+from dsec.wire.models import SandboxInfo
+from dsec_sched.sandboxes import Order
+
+PREFIX = "/members/v1/"
+
+
+class Make(msgspec.Struct, frozen=True):
+    order: Order
+    operation: str
+    ballot: int
+    life: int
+    """Of the member, as the sender knew it. An order from before its death has been placed elsewhere."""
+
+
+class Made(msgspec.Struct, frozen=True):
+    info: SandboxInfo | None = None
+    refusal: Literal["full", "unfit", "closed", "key"] = "closed"
+    """`unfit`: it cannot run the backend. `closed`: it takes no work. `key`: another member has the key."""
+    reason: str = ""
+
+
+class Tickets(msgspec.Struct, frozen=True):
+    operation: str
+    ballot: int
+    tickets: list[str]
+
+
+class Take(msgspec.Struct, frozen=True):
+    id: str
+    revision: int = 0
+    """Of the deed that its owner is handing over. 0 if the owner is absent."""
+    why: str = ""
+
+
+class Hold(msgspec.Struct, frozen=True):
+    name: str
+    wait: bool
+
+
+PING = Endpoint("GET", PREFIX + "ping", "Answers", NoneType, NoneType)
+MAKE = Endpoint("POST", PREFIX + "make", "Makes a sandbox here, or refuses", Make, Made, once=True)
+SURVEY = Endpoint("POST", PREFIX + "survey", "Says which it has, and bars older attempts", Tickets, Tickets)
+WITHDRAW = Endpoint("POST", PREFIX + "withdraw", "Undoes an attempt", Tickets, NoneType)
+TAKE = Endpoint("POST", PREFIX + "take", "Takes a sandbox over", Take, NoneType)
+HAS = Endpoint("POST", PREFIX + "has", "Says whether it has the sandbox with this id", str, bool)
+HOLD = Endpoint("POST", PREFIX + "hold", "Says whether a caller has a hold open here", Hold, bool)

@@ -1,0 +1,190 @@
+"""The routes about the cluster, those that only members may use, and what a cluster adds to a create or a list."""
+
+import contextlib
+import dataclasses
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TypeVar
+
+import trio
+from msgspec.structs import replace
+
+from dsec import __version__
+from dsec.errors import InvalidSpec, NotAllowed, SandboxNotFound, Unreachable
+from dsec.wire import cluster as wire
+from dsec.wire import codec, endpoints, models
+from dsec.wire.endpoints import Endpoint
+from dsec.wire.models import SandboxInfo
+from dsec_sched.access.caller import Need
+from dsec_sched.api.exchange import Exchange, Route, Routes
+from dsec_sched.cluster import messages
+from dsec_sched.cluster.base import MakeHere
+from dsec_sched.cluster.lines import Dead
+from dsec_sched.cluster.locate import ID
+from dsec_sched.cluster.member import Member
+from dsec_sched.cluster.placing import Attempt
+from dsec_sched.cluster.roster import Seat
+from dsec_sched.operations import Answer
+
+In = TypeVar("In")
+Out = TypeVar("Out")
+Handler = Callable[[Member, In, Exchange], Awaitable[Out]]
+
+ROUTES = Routes()
+PRIVATE = Routes()
+
+_SUSPECT_SECONDS = 60
+"""For this long after a node's return from the dead, a request may have lain in its socket all the while."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Maker:
+    create: MakeHere
+    withdraw: Callable[..., Awaitable[None]]
+    nodes: int = 1
+    """How many share the work, up to what one can keep track of."""
+
+
+def maker(exchange: Exchange, tickets: Sequence[str]) -> Maker:
+    """Makes the sandboxes of one request, wherever they belong."""
+    if not isinstance(cluster := exchange.node.cluster, Member):
+        return Maker(cluster.parts.make, cluster.parts.sandboxes.withdraw)
+    first = bool(exchange.header(wire.FIRST_HEADER)) or not exchange.header(endpoints.KEY_HEADER)
+    first &= trio.current_time() - cluster.lease.revived > _SUSPECT_SECONDS
+    attempt = Attempt(cluster.desk, exchange.caller, exchange.key, tickets, first=first)
+    return Maker(attempt.create, attempt.withdraw, min(len(cluster.loads.members), 32) or 1)
+
+
+async def with_others(
+    exchange: Exchange, request: models.Selection, here: list[SandboxInfo]
+) -> list[SandboxInfo]:
+    """Adds the other members' sandboxes to a list of this one's."""
+    if exchange.relayed or not isinstance(member := exchange.node.cluster, Member):
+        return here
+    if request.all and request.job is None and ID.fullmatch(id := request.prefix):
+        if (owner := await member.locator.find(id, guess=True)) is None:
+            infos = exchange.node.sandboxes.infos(id)
+            return [info for info in infos if exchange.caller.sees(info.project, info.job)]
+        with contextlib.suppress(SandboxNotFound):
+            return [await member.ask(owner, endpoints.INFO, None, id, caller=exchange.caller)]
+        return []
+    stale = False
+    while True:  # the evicted sandboxes of one that dies meanwhile go to those that have answered
+        stale |= await member.making.wait_for_heirs()
+        asked = member.others() + ([member.name] if stale else [])
+        answers = await member.lines.ask_all(asked, endpoints.LIST, request, caller=exchange.caller)
+        if answers.keys() >= set(asked) - {member.name}:
+            break
+        stale = True
+    found = {info.id: info for infos in ({member.name: here} | answers).values() for info in infos}
+    return sorted(found.values(), key=lambda info: info.created)
+
+
+async def tell_health(exchange: Exchange) -> None:
+    """Not a route: it is answered before any token is asked for."""
+    health = exchange.node.cluster.health()
+    await exchange.finish(Answer(503 if health.status == "draining" else 200, codec.encode(health)))
+
+
+@ROUTES.on(wire.MEMBERS, need=Need.PROJECT)
+async def _members(exchange: Exchange, _request: None) -> list[wire.Member]:
+    if isinstance(cluster := exchange.node.cluster, Member):
+        return cluster.members()
+    figures, entries = cluster.parts.steward.books.figures(), cluster.parts.sandboxes.entries.values()
+    alone = wire.Member(name=cluster.name, url=None, state="up", version=__version__)
+    count = sum(not entry.record.cause for entry in entries)
+    return [replace(alone, sandboxes=count, used=figures.granted, budget=figures.budget)]
+
+
+def _member(exchange: Exchange) -> Member:
+    if not isinstance(cluster := exchange.node.cluster, Member):
+        raise InvalidSpec("this node is not in a cluster; `dsec-sched init` starts one")
+    return cluster
+
+
+@ROUTES.on(wire.DRAIN)
+async def _drain(exchange: Exchange, request: wire.Drain) -> None:
+    loss = request.allow_process_loss and not request.undo
+    await _member(exchange).roster.amend(
+        exchange["node"], lambda seat: replace(seat, draining=not request.undo, allow_process_loss=loss)
+    )
+
+
+@ROUTES.on(wire.LEFT)
+async def _left(exchange: Exchange, _request: None) -> int:
+    """The node itself is asked: a report may be from before it heard of the drain."""
+    member, name = _member(exchange), exchange["node"]
+    if name != member.name:
+        with contextlib.suppress(Dead):
+            return await member.ask(name, wire.LEFT, None, name, caller=exchange.caller)
+        return 0
+    if not member.roster.seats[name].draining:
+        await member.roster.refresh()
+        if not member.roster.seats[name].draining:
+            raise InvalidSpec(f"the node {name} is not draining")
+    live = {
+        entry.record.ticket for entry in member.parts.sandboxes.entries.values() if not entry.record.cause
+    }
+    return len(live | member.making.under_way.keys())
+
+
+@ROUTES.on(wire.FORGET)
+async def _forget(exchange: Exchange, _request: None) -> None:
+    member = _member(exchange)
+
+    def forget(seat: Seat) -> Seat:
+        if seat.dead:
+            return replace(seat, forgotten=True, draining=False, allow_process_loss=False)
+        if seat.name in member.roster.leased:
+            raise InvalidSpec(f"the node {seat.name} is not dead; drain it, and run `dsec-sched stop` there")
+        raise Unreachable(f"the node {seat.name} is away, and has not been declared dead yet")
+
+    await member.roster.amend(exchange["node"], forget)
+
+
+def _private(endpoint: Endpoint[In, Out]) -> Callable[[Handler[In, Out]], None]:
+    def register(handler: Handler[In, Out]) -> None:
+        async def for_members(exchange: Exchange, request: In) -> Out:
+            if not exchange.relayed:
+                raise NotAllowed("only a member of the cluster may ask this")
+            return await handler(_member(exchange), request, exchange)
+
+        PRIVATE.append(Route(endpoint, for_members, repeatable=endpoint.once, need=Need.JOB))
+
+    return register
+
+
+@_private(messages.PING)
+async def _ping(_member: Member, _request: None, _exchange: Exchange) -> None:
+    """The proof names its recipient, so an answer shows that it is that member which listens here."""
+
+
+@_private(messages.MAKE)
+async def _make(member: Member, request: messages.Make, exchange: Exchange) -> messages.Made:
+    if request.order.hold:
+        member.holds.follow(request.order.hold, exchange.scope["member"])
+    return await member.making.make(request, exchange.operation.report)
+
+
+@_private(messages.SURVEY)
+async def _survey(member: Member, request: messages.Tickets, _exchange: Exchange) -> messages.Tickets:
+    return member.making.survey(request)
+
+
+@_private(messages.WITHDRAW)
+async def _withdraw(member: Member, request: messages.Tickets, _exchange: Exchange) -> None:
+    await member.making.withdraw(request)
+
+
+@_private(messages.TAKE)
+async def _take(member: Member, request: messages.Take, _exchange: Exchange) -> None:
+    await member.moves.take(request)
+
+
+@_private(messages.HAS)
+async def _has(member: Member, id: str, _exchange: Exchange) -> bool:
+    return member.locator.is_here(id)
+
+
+@_private(messages.HOLD)
+async def _hold(member: Member, request: messages.Hold, _exchange: Exchange) -> bool:
+    return await member.holds.answer(request)

@@ -1,0 +1,45 @@
+"""The section `[cluster]` of the settings."""
+
+import re
+from typing import Annotated
+
+import msgspec
+
+from dsec.errors import InvalidSpec
+from dsec.spec import BackendName
+from dsec.units import Seconds
+from dsec_sched.cluster.link import parse_url
+
+NAME = r"[A-Za-z0-9][\w.-]{0,62}"
+
+
+class Membership(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    etcd: str | tuple[str, ...] = ()
+    etcd_ca: str | None = None
+    etcd_cert: str | None = None
+    etcd_key: str | None = None
+    prefix: str = "dsec"
+    """Tells this cluster from others in the same etcd."""
+    compact: bool = True
+    name: str | None = None
+    advertise: str | None = None
+    ca: str | None = None
+    peer_port: Annotated[int, msgspec.Meta(ge=0, le=0xFFFF)] = 0
+    backends: tuple[BackendName, ...] | None = None
+    restart_grace: Seconds = 20
+
+    def __post_init__(self) -> None:
+        self.endpoints()
+        for what, text in (("name", self.name), ("prefix", self.prefix)):
+            if text is not None and not re.fullmatch(NAME, text, re.ASCII):
+                raise InvalidSpec(f"{what}: {text[:80]!r} is not 1 to 63 letters, digits, '.', '_' and '-'")
+        if self.advertise is not None:
+            parse_url(self.advertise, "advertise")
+        if self.etcd_key and not self.etcd_cert:
+            raise InvalidSpec("etcd_key: give etcd_cert too")
+
+    def endpoints(self) -> tuple[str, ...]:
+        """Each item may itself be a list with commas, as etcd's own flags take."""
+        text = self.etcd if isinstance(self.etcd, str) else ",".join(self.etcd)
+        urls = (parse_url(each, "etcd").geturl() for each in text.replace(",", " ").split())
+        return tuple(dict.fromkeys(urls))

@@ -1,0 +1,70 @@
+"""Holding a project to its quota over all members.
+
+Far from the limit a node admits by the last loads that it read, up to a share of what was free then. Past that
+share it writes what it holds and reads again, so that of two nodes that race at least one sees the other.
+"""
+
+import contextlib
+from collections.abc import Callable
+
+from dsec_sched.access.quotas import OverQuota, Use, is_limited
+from dsec_sched.access.settings import Allowance
+from dsec_sched.cluster.etcd import EtcdDown
+from dsec_sched.cluster.loads import Loads
+from dsec_sched.cluster.roster import Roster
+
+_SCARCE = 0.9
+_UNHEARD = 4
+"""How many sandboxes each other member may be taken to have made since its load was last read."""
+
+
+def share_taken(quota: Allowance, used: Use, growth: Use) -> float:
+    """What part of the room that `used` left in a quota is taken by `growth`, by the tightest measure."""
+    measures = (
+        (quota.sandboxes, used.sandboxes, growth.sandboxes),
+        (quota.cpus and quota.cpus * 1000, used.millicpus, growth.millicpus),
+        (quota.memory, used.memory, growth.memory),
+    )
+    return max(
+        (more / max(most - held, 1e-9) for most, held, more in measures if most is not None), default=0
+    )
+
+
+class Shares:
+    def __init__(self, loads: Loads, roster: Roster, quota: Callable[[str], Allowance]) -> None:
+        self.projects: set[str] = set()
+        """Those with a quota that have had a sandbox here."""
+        self._loads, self._roster, self._quota = loads, roster, quota
+
+    def note(self, project: str) -> None:
+        if is_limited(self._quota(project)):
+            self.projects.add(project)
+
+    def _others(self, project: str) -> Use:
+        loads = (load for name, load in self._loads.known.items() if not self._roster.is_dead(name))
+        return sum((load.use[project] for load in loads if project in load.use), Use())
+
+    async def elsewhere(self, project: str, here: Use) -> Use:
+        self.projects.add(project)
+        others, nodes = self._others(project), len(self._roster.others()) + 1
+        told = self._loads.told.use.get(project, Use()) if self._loads.told else Use()
+        taken = share_taken(quota := self._quota(project), others + told, growth := here - told)
+        if taken * 4 * nodes <= 1 and share_taken(quota, Use(), others + here) < _SCARCE:
+            return others
+        try:
+            await self._loads.exchange(exact=True)
+        except EtcdDown:
+            if taken * nodes * (1 - 1 / max(growth.sandboxes, 1)) >= 1:
+                raise OverQuota(
+                    f"with etcd down, the node {self._roster.me} has used its share of the quota of {project}"
+                ) from None
+        return self._others(project)
+
+    async def give_back(self, project: str, *, scarce: bool = False) -> None:
+        """Tells the others at once that room has been freed, if it is scarce. Otherwise they hear in a second."""
+        if project in self.projects and (told := self._loads.told):
+            used = self._others(project) + told.use.get(project, Use())
+            unheard = _UNHEARD * len(self._roster.others()) / max(used.sandboxes, 1)
+            if scarce or share_taken(self._quota(project), Use(), used) * (1 + unheard) >= _SCARCE:
+                with contextlib.suppress(EtcdDown):
+                    await self._loads.exchange(exact=True)

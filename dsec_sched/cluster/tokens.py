@@ -1,0 +1,65 @@
+"""Tokens that hold on every member."""
+
+import contextlib
+from collections.abc import AsyncIterator
+
+import trio
+
+from dsec.home import Home
+from dsec.wire import codec
+from dsec_sched.access import tokens
+from dsec_sched.access.tokens import Folder, Registry, Token
+from dsec_sched.cluster import papers
+from dsec_sched.cluster.etcd import Etcd, EtcdDown
+from dsec_sched.cluster.roster import Roster
+
+_FOLDER = "roster/tokens"
+_ASK_SECONDS = 2
+
+
+class Shared:
+    """A `Registry` in etcd. A node gives its roster, which spares it asking."""
+
+    def __init__(self, etcd: Etcd, roster: Roster | None = None) -> None:
+        self._etcd, self._roster = etcd, roster
+        self._asking = trio.Lock()  # so that made-up tokens cannot crowd out the node's own calls
+
+    async def find(self, id: str) -> Token | None:
+        if self._roster and (token := self._roster.tokens.get(id)):
+            return token
+        with trio.move_on_after(_ASK_SECONDS), contextlib.suppress(EtcdDown):
+            async with self._asking:
+                if item := await self._etcd.get(f"{_FOLDER}/{id}"):
+                    return tokens.decode(item.value, f"the token {id} in etcd")
+        return self._roster.tokens.get(id) if self._roster else None
+
+    async def add(self, token: Token) -> None:
+        await self._etcd.swap([], self._etcd.put(f"{_FOLDER}/{token.id}", codec.encode(token)))
+
+    async def remove(self, id: str) -> bool:
+        key = f"{_FOLDER}/{id}"
+        if not (id.isascii() and await self._etcd.get(key)):
+            return False
+        await self._etcd.swap([], self._etcd.delete(key))
+        return True
+
+    async def all(self) -> list[Token]:
+        items, _ = await self._etcd.list(_FOLDER)
+        return [tokens.decode(item.value, f"the token {item.name} in etcd") for item in items]
+
+    async def take_in(self, home: Home) -> None:
+        """Those that a node had before it joined."""
+        folder = Folder(home)
+        for token in await folder.all():
+            await self.add(token)
+            await folder.remove(token.id)
+
+
+@contextlib.asynccontextmanager
+async def open_registry(home: Home) -> AsyncIterator[Registry]:
+    """The cluster's if the home is a member, and otherwise its own."""
+    if (mine := papers.read(home)) is None:
+        yield Folder(home)
+        return
+    with papers.open_etcd(home, mine.settings) as etcd:
+        yield Shared(etcd)

@@ -1,0 +1,96 @@
+"""Deciding that a member is dead. A lapsed lease alone shows only that it has lost touch with etcd.
+
+Its mount is the witness for its host. Sandboxes outlive their node, but not their mount.
+"""
+
+import contextlib
+from typing import Literal
+
+import trio
+from msgspec.structs import replace
+
+from dsec.client.connection import Broken
+from dsec.wire import codec
+from dsec_sched.cluster.etcd import Etcd, EtcdDown
+from dsec_sched.cluster.lease import Lease
+from dsec_sched.cluster.lines import Lines
+from dsec_sched.cluster.link import Server
+from dsec_sched.cluster.roster import Roster, Seat, seat_key
+from dsec_sched.faults import log
+from dsec_vmm.patience import patient
+
+Finding = Literal["cut-off", "restarting", "dead"]
+
+_PROBE_SECONDS = 2
+_ROUND_SECONDS = 0.5
+
+
+def judge(*, node: bool, mount: bool, silent_for: float, grace: float) -> Finding:
+    """Of a member with no lease, by whether its node and its mount answer."""
+    if node:
+        return "cut-off"
+    return "restarting" if mount and silent_for < grace else "dead"
+
+
+async def _mount_answers(address: str | None) -> bool:
+    if address is None:
+        return False
+    server = Server(address, None)
+    with (
+        trio.move_on_after(patient(_PROBE_SECONDS)),
+        contextlib.suppress(Broken),
+        contextlib.closing(await server.take()) as link,
+    ):
+        await server.start(link, "GET", b"/", [], b"")
+        return bool(await link.head())
+    return False
+
+
+class Verdicts:
+    def __init__(self, etcd: Etcd, roster: Roster, lease: Lease, lines: Lines) -> None:
+        self.findings: dict[str, Finding] = {}
+        """For each member that has no lease and has not been declared dead."""
+        self._etcd, self._roster, self._lease, self._lines = etcd, roster, lease, lines
+
+    async def run(self) -> None:
+        async with trio.open_nursery() as nursery:
+            while True:
+                for name in self._roster.others():
+                    if name not in self._roster.leased and name not in self.findings:
+                        self.findings[name] = "restarting"
+                        nursery.start_soon(self._follow, name)
+                await self._roster.wait_changed(60)
+
+    async def _follow(self, name: str) -> None:
+        roster, since = self._roster, trio.current_time()
+        while name not in roster.leased and (seat := roster.seats.get(name)) and not seat.dead:
+            # One that has itself been away proves nothing by hearing nothing.
+            fit, conditions = self._fit(), roster.still_absent(name)
+            node, mount = await self._probe(seat)
+            if node or not fit:
+                since = trio.current_time()
+            finding = judge(node=node, mount=mount, silent_for=trio.current_time() - since, grace=seat.grace)
+            if finding != "dead":
+                self.findings[name] = finding
+            elif fit and fit == self._fit():
+                with contextlib.suppress(EtcdDown):
+                    verdict = self._etcd.put(seat_key(name), codec.encode(replace(seat, dead=True)))
+                    if await self._etcd.swap(conditions, verdict):
+                        log.warning("the node %s is dead", name)
+            await trio.sleep(_ROUND_SECONDS)
+        del self.findings[name]
+
+    def _fit(self) -> int:
+        return self._lease.id if self._lease.held and not self._lease.seat.dead else 0
+
+    async def _probe(self, seat: Seat) -> tuple[bool, bool]:
+        mount = False
+
+        async def ask_mount() -> None:
+            nonlocal mount
+            mount = await _mount_answers(seat.mount)
+
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(ask_mount)
+            node = await self._lines.ping(seat.name, _PROBE_SECONDS)
+        return node, mount

@@ -1,0 +1,320 @@
+"""Admission: who gets how much of the budget, and who waits.
+
+Invariant: no grant is raised past the budget. A grant is raised here before it is on the host, and lowered there
+before it is here.
+
+What keeps growth from deadlock: memory that is *pinned* cannot be had back by pausing. That is a container's, or
+everyone's while the store is down. Pinned memory stays out of a *reserve* as large as the largest sandbox, but for
+that of one sandbox at a time, the *runner*. So the runner can always reach its limit, and then let go.
+"""
+
+import bisect
+import collections
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from dsec.units import format_size
+from dsec_sched.density.queue import FairQueue
+from dsec_sched.density.settings import Density
+from dsec_sched.density.tenants import MIB, QUIET_SECONDS, Claim, Kind, Rung, Tenant
+
+_LEAST_SHARERS = 8
+_EASE_SECONDS = 2
+_HALTED_SECONDS = 2
+_ERRAND = 4 * MIB
+
+
+class Figures(NamedTuple):
+    """The fields of `reports.Report` that are about memory."""
+
+    budget: int
+    granted: int
+    asked: int
+    room: int
+    largest: int
+
+
+class Books:
+    """Call `serve` after anything that may have made room. No method looks at every tenant."""
+
+    def __init__(self, settings: Density, budget: int, cores: float) -> None:
+        self.settings, self.budget, self.cores = settings, budget, cores
+        self.margin = min(budget // 32, 64 * MIB)
+        """Kept for what a sandbox overshoots as it starts or is saved, and for a small request on a full node."""
+        self.tenants: dict[str, Tenant] = {}
+        self.granted = self.held = self.asked = self.millicpus = 0
+        self.can_save = self.can_evict = True
+        self.blocked: Claim | None = None
+        """The claim that all behind it wait for, and that reclaiming can serve."""
+        self.creates = FairQueue()
+        self._lines: dict[Kind, list[Claim]] = {"grow": [], "wake": [], "ease": []}
+        self._unsavable = 0
+        self._ceilings = collections.Counter[int]()
+        self._runner: Tenant | None = None
+        self._runner_grew = -math.inf
+
+    @property
+    def free(self) -> int:
+        return self.budget - self.margin - self.granted
+
+    @property
+    def waiting(self) -> int:
+        return len(self.creates) + sum(map(len, self._lines.values()))
+
+    def claims(self) -> Iterator[Claim]:
+        return itertools.chain(self._lines["grow"], self._lines["wake"], self.creates, self._lines["ease"])
+
+    def figures(self) -> Figures:
+        """A grant that is not being used can be taken back at once, so `granted` is what is held."""
+        unused = max(self.budget - self.margin - self.held, 0)
+        room = max(unused, unused * self.asked // max(self.held, 1)) if self.can_evict else unused
+        most = self._most_asked()
+        if self.creates or (self.blocked and self.blocked.kind != "ease"):
+            room = 0
+        largest = int(min(self.budget, most))
+        return Figures(self.budget, self.held, self.asked, int(max(min(room, most - self.asked), 0)), largest)
+
+    # What the host reports
+
+    def adopt(self, tenant: Tenant, rung: Rung, grant: int) -> None:
+        """Enters a sandbox that already exists."""
+        self._enter(tenant)
+        self.settle(tenant, rung, grant)
+
+    def observe(self, tenant: Tenant, held: int, needed: int) -> None:
+        held = min(held, tenant.grant)
+        self.held += held - tenant.held
+        tenant.held, tenant.needed = held, min(needed, held)
+
+    def settle(self, tenant: Tenant, rung: Rung, grant: int) -> None:
+        """It now stands on this rung, under this grant."""
+        self.granted += grant - tenant.grant
+        self._unsavable += 0 if tenant.savable else grant - tenant.grant
+        tenant.rung, tenant.grant = rung, grant
+        self.observe(tenant, tenant.held, tenant.needed)
+
+    def set_ceiling(self, tenant: Tenant, ceiling: int) -> None:
+        self._count_ceiling(tenant.ceiling, -1)
+        self._count_ceiling(ceiling, 1)
+        tenant.ceiling = ceiling
+
+    def leave(self, tenant: Tenant) -> None:
+        self.withdraw(tenant)
+        if self.tenants.pop(tenant.id, None):
+            self.settle(tenant, "new", 0)
+            self._count(tenant, -1)
+        if self._runner is tenant:
+            self._runner = None
+
+    def _enter(self, tenant: Tenant) -> None:
+        self.tenants[tenant.id] = tenant
+        self._count(tenant, 1)
+
+    def _count(self, tenant: Tenant, sign: int) -> None:
+        self.asked += sign * tenant.asked
+        self.millicpus += sign * round(tenant.cpus * 1000)
+        self._count_ceiling(tenant.ceiling, sign)
+
+    def _count_ceiling(self, ceiling: int, sign: int) -> None:
+        self._ceilings[ceiling] += sign
+        if not self._ceilings[ceiling]:
+            del self._ceilings[ceiling]
+
+    # Asking
+
+    def never_fits(self, memory: int, cpus: float) -> str | None:
+        """Why no amount of waiting would help, if that is so."""
+        if memory > (largest := min(self.budget, self._most_asked())):
+            return f"memory: {format_size(memory)} is more than this node can give, {format_size(largest)}"
+        if cpus > (most := self._most_millicpus() / 1000):
+            return f"cpus: {cpus:g} is more than this node can give, {most:g}"
+        return None
+
+    def has_room(self, tenant: Tenant, grant: int) -> bool:
+        """Whether it could have this grant with nobody paused for it."""
+        unused = self.budget - self.margin - self.held
+        return not (self.blocked or self._lines["grow"]) and grant - tenant.grant <= unused
+
+    def ask(self, tenant: Tenant, kind: Kind, least: int, wanted: int, now: float) -> Claim:
+        """Takes the place of its earlier claim. A `create` enters the tenant when it is served."""
+        earlier = tenant.claim
+        self.withdraw(tenant)
+        if kind == "wake":
+            tenant.since = now
+        made = earlier.made if earlier and earlier.kind == kind else now
+        least = min(least, tenant.ceiling, self.budget - self.margin)
+        claim = tenant.claim = Claim(tenant, kind, least, max(least, min(wanted, tenant.ceiling)), made)
+        if kind == "create":
+            self.creates.add(claim)
+        else:
+            bisect.insort(self._lines[kind], claim, key=lambda each: each.tenant.rank)
+        return claim
+
+    def withdraw(self, tenant: Tenant, *, served: bool = False) -> None:
+        if claim := tenant.claim:
+            tenant.claim = None
+            if claim.kind == "create":
+                self.creates.remove(claim, served=served)
+            else:
+                self._lines[claim.kind].remove(claim)
+            if self.blocked is claim:
+                self.blocked = None
+
+    def top_up(self, tenant: Tenant, now: float) -> bool:
+        """A request has come for one that is awake. Raises its grant, if that can be done without waiting."""
+        grant = tenant.grant
+        if not self.blocked:
+            grant = max(grant, tenant.held + self._share(tenant))
+        if self.budget - self.granted >= self.margin // 2 + _ERRAND:
+            grant = max(grant, tenant.needed + _ERRAND)
+        grant = min(grant, tenant.ceiling)
+        if raised := grant >= tenant.grant + min(MIB, tenant.ceiling - tenant.grant) and grant > tenant.grant:
+            tenant.raised_at = now
+        self.settle(tenant, "running", grant if raised else tenant.grant)
+        return raised
+
+    # Answering
+
+    def serve(self, now: float) -> list[Claim]:
+        """The claims that are decided. Unless one has a `refusal`, its tenant's grant has been raised."""
+        decided: list[Claim] = []
+        self._retire_runner(now)
+        while claim := self._next():
+            self._grant(claim, now)
+            decided.append(claim)
+        return decided + self._turn_away(now)
+
+    def _next(self) -> Claim | None:
+        """Passes over those that no pause could help: they must not hold up the rest."""
+        self.blocked = None
+        lines = self._lines
+        for claim in itertools.chain(lines["grow"], lines["wake"], self.creates.heads(), lines["ease"]):
+            tenant = claim.tenant
+            if claim.kind == "create" and self._over_ratio(tenant):
+                continue
+            least = claim.least - tenant.grant
+            if claim.kind in ("grow", "wake") and not self._runner and least > self._attainable(tenant):
+                self._runner = tenant if self._is_pinned(tenant) else None
+            if least <= 0:
+                return claim
+            if least <= self._attainable(tenant):
+                if self.need(claim) <= self.free:
+                    return claim
+                self.blocked = claim
+                break
+        return None
+
+    def need(self, claim: Claim) -> int:
+        """What must be free. One that is woken with less than it last needed would only stall again."""
+        tenant = claim.tenant
+        if claim.kind == "wake":
+            return min(claim.wanted - tenant.grant, self._attainable(tenant))
+        if claim.kind == "create" and not (self.can_save and self.can_evict):
+            return min(tenant.ceiling, self.budget - self.margin)
+        return claim.least - tenant.grant
+
+    def _grant(self, claim: Claim, now: float) -> None:
+        tenant = claim.tenant
+        room = max(min(self.free, self._attainable(tenant)), 0)
+        self.withdraw(tenant, served=True)
+        extra = 0 if tenant.spare else self._share(tenant)
+        more = min(max(claim.wanted - tenant.grant, extra), room, tenant.ceiling - tenant.grant)
+        if claim.kind == "create":
+            self._enter(tenant)
+        self.settle(tenant, "running", tenant.grant + max(more, 0))
+        tenant.raised_at = tenant.busy_at = now
+        if tenant is self._runner:
+            self._runner_grew = now
+        if claim.kind in ("create", "wake"):
+            tenant.since = now
+            self.observe(tenant, claim.wanted, claim.wanted)
+
+    def _share(self, tenant: Tenant) -> int:
+        """What it is given unasked, so that it seldom asks: all that it could use, on a node that is half empty."""
+        room = max(min(self.free, self._attainable(tenant)), 0)
+        rest = tenant.ceiling - tenant.grant
+        if rest <= min(room, self.budget // 2 - self.granted):
+            return tenant.ceiling
+        return room // max(_LEAST_SHARERS, self.waiting, len(self.tenants) // 2)
+
+    def is_hopeless(self, now: float) -> bool:
+        """Whether a sandbox that has waited long may be given up. In an outage nothing is dropped."""
+        return self.waiting > 0 and self.can_save and self.can_evict and self._is_stuck(now)
+
+    def _is_stuck(self, now: float) -> bool:
+        """No pause could serve those that wait to grow or wake, and pinned memory is not changing hands."""
+        if self.blocked and self.blocked.kind in ("grow", "wake"):
+            return False
+        halted = self._runner and self._runner.claim and self._runner.claim.kind == "grow"
+        return now >= self._runner_grew + (_HALTED_SECONDS if halted else self.settings.queue_wait)
+
+    def _turn_away(self, now: float) -> list[Claim]:
+        refused: list[Claim] = []
+
+        def refuse(claim: Claim, why: str) -> None:
+            claim.refusal = f"{why}: {self.shortage(claim.tenant)}"
+            self.withdraw(claim.tenant)
+            refused.append(claim)
+
+        wait, most = self.settings.queue_wait, self.settings.queue
+        while (oldest := next(iter(self.creates), None)) and now >= oldest.made + wait:
+            refuse(oldest, f"the node had no room for {wait:g} s")
+        while len(self.creates) > most:
+            refuse(self.creates.surplus(), f"the node has no room, and its queue of {most} creates is full")
+        if self._is_stuck(now):
+            for claim in [each for each in self._lines["wake"] if now >= each.made + wait]:
+                refuse(claim, f"the sandbox is safe, but for {wait:g} s the node had no room to wake it")
+        for claim in [each for each in self._lines["ease"] if now >= each.made + _EASE_SECONDS]:
+            refuse(claim, "the node has no room")
+        return refused
+
+    def shortage(self, tenant: Tenant) -> str:
+        """Why it cannot be served."""
+        if tenant.id not in self.tenants and (ratio := self._over_ratio(tenant)):
+            return ratio
+        text = f"its sandboxes hold {format_size(self.held)} of its budget of {format_size(self.budget)}"
+        if not (self.can_save and self.can_evict) and tenant.id not in self.tenants:
+            return f"{text}, and it cannot evict just now, so a sandbox's whole memory must be free"
+        if self._is_pinned(tenant):
+            return f"{text}, and {format_size(self._reserve())} is kept for them to grow"
+        return text
+
+    def _most_asked(self) -> float:
+        return self.budget * (self.settings.memory_ratio or math.inf)
+
+    def _most_millicpus(self) -> float:
+        return self.cores * 1000 * (self.settings.cpu_ratio or math.inf)
+
+    def _over_ratio(self, tenant: Tenant) -> str | None:
+        if self.asked + tenant.asked > self._most_asked():
+            return f"its sandboxes ask for {format_size(self.asked)}, and its memory_ratio allows no more"
+        if self.millicpus + round(tenant.cpus * 1000) > self._most_millicpus():
+            return f"its sandboxes ask for {self.millicpus / 1000:g} cpus, and its cpu_ratio allows no more"
+        return None
+
+    # The reserve
+
+    def _is_pinned(self, tenant: Tenant) -> bool:
+        return not (tenant.savable and self.can_save)
+
+    def _pinned(self) -> int:
+        return self._unsavable if self.can_save else self.granted
+
+    def _reserve(self) -> int:
+        return min(max(self._ceilings, default=0), self.budget // 2)
+
+    def _attainable(self, tenant: Tenant) -> int:
+        """How much more it could have, if every other that can be paused were."""
+        most = self.budget - self.margin - self._pinned()
+        if not self._is_pinned(tenant):
+            return most - tenant.grant
+        return most if tenant is self._runner else most - self._reserve()
+
+    def _retire_runner(self, now: float) -> None:
+        """One that has not grown for a whole turn may never end, and the others cannot wait for ever."""
+        if (runner := self._runner) and (not runner.claim or runner.claim.kind == "ease"):
+            done = runner.idle_for(now) >= QUIET_SECONDS or now >= self._runner_grew + self.settings.turn
+            if done or self._pinned() + self._reserve() <= self.budget - self.margin:
+                self._runner = None

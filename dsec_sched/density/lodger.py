@@ -1,0 +1,74 @@
+"""One sandbox as the steward knows it: its life on the host, and its line in the books."""
+
+import dataclasses
+import math
+from pathlib import Path
+
+import trio
+
+from dsec_sched.density.tenants import Tenant
+from dsec_vmm.life import Life
+
+_CPU_SECONDS = 2
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Lodger:
+    life: Life
+    tenant: Tenant
+    may_queue: bool = True
+    requests: int = 0
+    known: bool = False
+    """Whether all requests to it pass `Steward.using`. If not, a VM is never taken for idle."""
+    peak: int = 0
+    """The most that it has needed since it was last woken."""
+    decided: trio.Event = dataclasses.field(default_factory=trio.Event)
+    waking: trio.CancelScope | None = None
+    """Of the steward's own attempt to wake it."""
+    dormant: bool = False
+    """It was paused with a process in the background, which is to go on when there is room."""
+    resting: bool = False
+    """Its user has asked for a pause, so the steward does not wake it."""
+    starved_since: float = math.inf
+    """Since when a caller has waited on it, while it stood still for want of memory."""
+    cpus_used: float = 0
+    cpu_mark: tuple[float, float] | None = None
+
+    @classmethod
+    def of(cls, life: Life, *, may_queue: bool, spare: bool) -> "Lodger":
+        plan, spec = life.record.plan, life.record.plan.spec
+        tenant = Tenant(
+            life.record.id,
+            (plan.project, spec.job),
+            spec.memory,
+            life.meter.ceiling,
+            life.backend.saves_processes,
+            spec.cpus,
+            spec.priority,
+            spare,
+            life.meter.floor,
+        )
+        return cls(life, tenant, may_queue, known=spare)
+
+    @property
+    def debt(self) -> Path:
+        """Exists while the steward owes it a waking, so that the next node does too."""
+        return self.life.cell.path / "owed-a-waking"
+
+    @property
+    def stepping(self) -> bool:
+        return self.life.stepping
+
+    def in_use(self, operations: int) -> bool:
+        return bool(self.requests or operations or (self.tenant.savable and not self.known))
+
+    def note_want(self, now: float) -> None:
+        meter = self.life.meter
+        starved = (meter.stalled or self.waking) and (self.requests or meter.usage.operations)
+        self.starved_since = min(self.starved_since, now) if starved else math.inf
+
+    def note_cpu(self, seconds: float, now: float) -> None:
+        if self.cpu_mark is None:
+            self.cpu_mark = seconds, now
+        elif (elapsed := now - self.cpu_mark[1]) >= _CPU_SECONDS:
+            self.cpus_used, self.cpu_mark = max(seconds - self.cpu_mark[0], 0) / elapsed, (seconds, now)

@@ -1,0 +1,85 @@
+"""The node's metrics. Gauges are read when they are asked for."""
+
+import collections
+from collections.abc import Callable, Iterable, Iterator
+from typing import get_args
+
+import prometheus_client
+from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from dsec_sched.density.books import Books
+from dsec_sched.density.ladder import Action
+from dsec_sched.density.tenants import Kind, Tenant
+
+CONTENT_TYPE = b"text/plain; version=0.0.4; charset=utf-8"
+STATES = "starting", "running", "squeezed", "paused", "evicted", "waiting", "spare"
+
+_SECONDS = 0.001, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300
+
+
+def state_of(tenant: Tenant) -> str:
+    if tenant.claim and tenant.claim.kind != "ease":
+        return "waiting"
+    return "spare" if tenant.spare else "starting" if tenant.rung == "new" else tenant.rung
+
+
+class Metrics(Collector):
+    def __init__(self, books: Books) -> None:
+        self.sources: list[Callable[[], Iterable[Metric]]] = []
+        """Other parts of the node add their own here."""
+        self._books = books
+        self._registry = registry = prometheus_client.CollectorRegistry()
+        registry.register(self)
+        prometheus_client.ProcessCollector(registry=registry)
+
+        def counter(name: str, meaning: str, *labels: str) -> prometheus_client.Counter:
+            return prometheus_client.Counter(name, meaning, labels, "dsec", registry=registry)
+
+        def histogram(name: str, meaning: str, *labels: str) -> prometheus_client.Histogram:
+            return prometheus_client.Histogram(
+                name, meaning, labels, "dsec", registry=registry, buckets=_SECONDS
+            )
+
+        self.waits = histogram("admission_wait_seconds", "How long a claim waited for its grant", "kind")
+        self.refusals = counter("admission_refusals", "Creates and wakings that waited in vain")
+        self.given_up = counter("admission_given_up", "Sandboxes that were lost for want of memory")
+        self.steps = counter("ladder_steps", "Steps down the ladder", "step")
+        self.step_seconds = histogram("ladder_step_seconds", "How long a step took", "step")
+        self.freed = counter("ladder_freed_bytes", "Grants that steps took back", "step")
+        self.failures = counter("ladder_failures", "Steps that failed", "step")
+        self.prewarmed = counter("prewarm_creates", "Creates, by whether a spare was ready", "result")
+        for labelled, values in [
+            *((each, get_args(Action)) for each in (self.steps, self.freed, self.failures)),
+            (self.waits, get_args(Kind)),
+            (self.prewarmed, ("hit", "miss")),
+        ]:
+            for value in values:
+                labelled.labels(value)
+
+    def text(self) -> bytes:
+        return prometheus_client.generate_latest(self._registry)
+
+    def collect(self) -> Iterator[Metric]:
+        books = self._books
+        for name, meaning, value in [
+            ("memory_budget_bytes", "The most that grants may add up to", books.budget),
+            ("memory_asked_bytes", "The sum of the sandboxes' memory", books.asked),
+            ("memory_granted_bytes", "The sum of the grants", books.granted),
+            ("memory_used_bytes", "What the sandboxes hold of their grants", books.held),
+            ("cpus_asked", "The sum of the sandboxes' cpus", books.millicpus / 1000),
+            ("can_evict", "0 while the store or etcd is down", int(books.can_save and books.can_evict)),
+        ]:
+            yield GaugeMetricFamily(f"dsec_{name}", meaning, value)
+        states, kinds = map(state_of, books.tenants.values()), (claim.kind for claim in books.claims())
+        yield _census("dsec_sandboxes", "Sandboxes", "state", STATES, states)
+        yield _census("dsec_admission_waiting", "Claims that wait for memory", "kind", get_args(Kind), kinds)
+        for source in self.sources:
+            yield from source()
+
+
+def _census(name: str, meaning: str, label: str, values: Iterable[str], seen: Iterable[str]) -> Metric:
+    family, counts = GaugeMetricFamily(name, meaning, labels=[label]), collections.Counter(seen)
+    for value in values:
+        family.add_metric([value], counts[value])
+    return family

@@ -1,0 +1,61 @@
+"""What becomes of an exception in the node. None of them may end it."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+
+from dsec import errors
+from dsec.wire.codec import Problem
+
+log = logging.getLogger("dsec.node")
+
+_STATUSES = {
+    "InvalidSpec": 400,
+    "NotAllowed": 403,
+    "Fenced": 403,
+    "ImageNotFound": 404,
+    "SandboxNotFound": 404,
+    "SandboxLost": 410,
+    "BackendUnavailable": 422,
+    "BootFailed": 422,
+    "BuildFailed": 422,
+    "NoAgent": 422,
+    "NoCapacity": 503,
+    "Unreachable": 503,
+    "TryAgain": 504,
+    "Error": 500,
+}
+
+
+class TryAgain(errors.Error):
+    """For clients that are not dsec's, and retry no status but 504."""
+
+
+def describe(error: BaseException, *, from_guest: bool = False) -> Problem:
+    """An `OSError` is passed on only from a guest: the caller would take any other for its sandbox's."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    if isinstance(error, TryAgain):
+        return Problem("TryAgain", str(error))
+    if isinstance(error, errors.Error) or (from_guest and isinstance(error, OSError)):
+        return Problem.of(error)
+    if isinstance(error, UnicodeEncodeError):
+        return Problem(
+            "InvalidSpec",
+            f"{error.object[error.start]!a} is half a character, and no name or command can hold it",
+        )
+    log.error("a request failed", exc_info=error)
+    return Problem("Error", f"the node failed: {type(error).__name__}: {error}")
+
+
+def status_of(problem: Problem) -> int:
+    return _STATUSES.get(problem.error, 409)
+
+
+@contextlib.contextmanager
+def logged(what: str) -> Iterator[None]:
+    """For work that has no caller to tell."""
+    try:
+        yield
+    except Exception:
+        log.exception("could not %s", what)

@@ -1,0 +1,79 @@
+"""`python -m dsec_sched.launch HOME`: how the SDK starts a node in the background, unless one runs.
+
+It exits once the node is ready, or prints why it is not. Racers wait at the gate, and import little.
+"""
+
+import contextlib
+import os
+import signal
+import sys
+import traceback
+from typing import NoReturn
+
+from dsec.client import local
+from dsec.errors import Error
+from dsec.home import Home
+from dsec_sched import locks
+
+_READY = b"\0"
+_MAX_LOG = 16 << 20
+
+
+def launch(home: Home) -> None:
+    os.umask(0o022)
+    gate = locks.take_gate(home)
+    if locks.seated(home) is not None:
+        return
+    log = home.private("node") / "node.log"
+    if log.exists() and log.stat().st_size > _MAX_LOG:
+        log.replace(log.with_suffix(".log.1"))
+    output = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+    listening, telling = os.pipe()
+    if (node := os.fork()) == 0:
+        os.close(listening)
+        os.dup2(output, 1)
+        os.dup2(output, 2)
+        _become_node(home, gate, telling)
+    os.close(telling)
+    if (word := os.read(listening, 1 << 16)) != _READY:
+        os.waitpid(node, 0)
+        raise Error(word.decode(errors="replace") or f"it crashed; see {log}")
+
+
+def _become_node(home: Home, gate: int, telling: int) -> NoReturn:
+    told = False
+
+    def tell(word: bytes) -> None:
+        nonlocal told
+        if not told:
+            told = True
+            os.close(gate)
+            with contextlib.suppress(BrokenPipeError), open(telling, "wb") as pipe:
+                pipe.write(word)
+
+    try:
+        # Nothing that is only the first caller's may shape what later callers get.
+        os.setsid()
+        os.environ["DSEC_HOME"] = str(home.path)
+        os.environ.pop("DSEC_BACKEND", None)
+        if store := local.own_store():
+            os.environ["DSEC_STORE"] = store
+        os.chdir("/")
+        signal.pthread_sigmask(signal.SIG_SETMASK, [])
+        from dsec_sched import server, settings
+
+        server.serve(home, settings.load(home), lambda: tell(_READY))
+    except BaseException as error:
+        traceback.print_exc()
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        tell((str(error) if isinstance(error, Error) else repr(error)).encode(errors="replace"))
+        sys.exit(1)
+    sys.exit(0)
+
+
+if __name__ == "__main__":
+    try:
+        launch(Home.at(sys.argv[1]))
+    except (Error, OSError) as failure:
+        sys.exit(str(failure))

@@ -1,0 +1,43 @@
+"""Who runs the node of a home. Both locks are the kernel's, so they end with their process.
+
+The gate is held by whoever is starting or stopping the node. The seat is held by the node all its life.
+So to one that holds the gate, a taken seat means a node that has been ready.
+"""
+
+import fcntl
+import os
+import struct
+
+from dsec.errors import Error, NotAllowed
+from dsec.home import Home
+
+_FLOCK = struct.Struct("hhqqi4x")
+
+
+def _open(home: Home, name: str) -> int:
+    if os.geteuid() != 0:
+        raise NotAllowed("only root can start or stop a node")
+    return os.open(home.private("node") / name, os.O_RDWR | os.O_CREAT, 0o600)
+
+
+def take_gate(home: Home) -> int:
+    """Waits for the gate. It is held until the descriptor, and every copy of it, is closed."""
+    fcntl.flock(gate := _open(home, "gate.lock"), fcntl.LOCK_EX)
+    return gate
+
+
+def seated(home: Home) -> int | None:
+    """The process id of the node. The node must not ask: closing the file would give up its seat."""
+    with open(_open(home, "seat.lock"), "rb") as seat:
+        kind, _, _, _, pid = _FLOCK.unpack(
+            fcntl.fcntl(seat, fcntl.F_GETLK, _FLOCK.pack(fcntl.F_WRLCK, 0, 0, 0, 0))
+        )
+    return None if kind == fcntl.F_UNLCK else int(pid)
+
+
+def take_seat(home: Home) -> None:
+    if (pid := seated(home)) is not None:
+        raise Error(
+            f"a node already serves {home.path}; `kill {pid}` ends it, and leaves its sandboxes running"
+        )
+    fcntl.lockf(_open(home, "seat.lock"), fcntl.LOCK_EX)

@@ -1,0 +1,261 @@
+"""Which node gets a new sandbox. Pure: no I/O, and the caller brings the clock and the random numbers.
+
+Every node decides for the creates that reach it, from reports (`reports.py`) that are a second or two old.
+The chosen node has the last word:
+
+    choice = placer.choose(Need.of(spec), now)
+    while refused(choice):
+        choice = placer.instead(choice, now)
+"""
+
+import collections
+import math
+import random
+from typing import TypeVar
+
+import msgspec
+
+from dsec.errors import BackendUnavailable, NoCapacity
+from dsec.spec import BackendName, Spec
+from dsec.units import format_size
+from dsec_sched.reports import NOTICEABLE, Member, Members
+
+T = TypeVar("T")
+
+SAMPLE = 4
+"""How many random nodes a decision compares, and how many more that have the image."""
+TRIES = 4
+"""After this many refusals a create stops asking for room at once, and joins a queue."""
+
+_SLACK, _SLACK_SANDBOXES = 0.05, 4
+"""A second saved at the start is worth a node that is this much fuller: a share, plus a few sandboxes."""
+_STARTS_A_SECOND = 40
+"""Nor is it worth more than this many starts ahead of it on that node."""
+_IN_FLIGHT_SECONDS = 10
+"""A placement is no longer counted after this long, even if no report has come."""
+
+
+class Need(msgspec.Struct, frozen=True):
+    image: str
+    """Any name that every node would give it, such as the project's and the image's together."""
+    backends: tuple[BackendName, ...]
+    """Any of these will do."""
+    memory: int
+
+    @classmethod
+    def of(cls, spec: Spec, image: str | None = None) -> "Need":
+        backends: tuple[BackendName, ...] = ("microvm", "fullvm")
+        if spec.backend or spec.isolation == "container":
+            backends = (spec.backend or "container",)
+        return cls(image or spec.image, backends, spec.memory)
+
+
+class Choice(msgspec.Struct, frozen=True):
+    node: str
+    reason: str
+    """For people: `info()` shows it."""
+    queue: bool
+    """Whether to wait there for room. If not, the node should refuse at once what it cannot start."""
+    need: Need
+    at: float
+    refusals: tuple[str, ...] = ()
+    barred: tuple[str, ...] = ()
+
+
+class Placer:
+    """The decisions of the node called `node`."""
+
+    def __init__(self, node: str, members: Members, rng: random.Random, *, history: bool = True) -> None:
+        self._node, self._members, self._random, self._history = node, members, rng.random, history
+        self._flights = collections.defaultdict[str, collections.deque[Choice]](collections.deque)
+        self._flying = collections.Counter[str]()
+        """The `memory` of `_flights`."""
+        self._recent = collections.deque[Choice]()
+        self._last: dict[str, Choice] = {}
+        """Where each image of `_recent` went last."""
+        self._alike: dict[tuple[str, str], int] = {}
+        """How many of `_recent` there are of each image and node."""
+        self._refused: dict[str, float] = {}
+        self._decks: dict[tuple[BackendName, ...], tuple[list[Member], list[list[Member]]]] = {}
+
+    def in_flight(self, now: float) -> int:
+        """How many sandboxes this node has placed that the reports may not show yet."""
+        recent = self._recent
+        while recent and (now - recent[0].at > _IN_FLIGHT_SECONDS or self._shown(recent[0])):
+            old = recent.popleft()
+            if self._last.get(old.need.image) is old:
+                del self._last[old.need.image]
+            if left := self._alike.pop(pair := (old.need.image, old.node)) - 1:
+                self._alike[pair] = left
+        return len(recent)
+
+    def choose(self, need: Need, now: float) -> Choice:
+        """Raises `BackendUnavailable` or `NoCapacity` if no node could take it even after a wait."""
+        return self._choose(need, now, (), ())
+
+    def instead(self, refused: Choice, now: float, *, unreachable: bool = False) -> Choice:
+        """The next node to try. Raises `NoCapacity` when there is none."""
+        node = refused.node
+        if refused in self._flights[node]:
+            self._flights[node].remove(refused)
+            self._flying[node] -= refused.need.memory
+        self._refused[node] = now
+        if refused.queue and not unreachable:  # or it could wait out the queue of every node in turn
+            raise NoCapacity(f"no node had room, and the queue at {node} turned the sandbox away")
+        barred = (*refused.barred, node) if unreachable else refused.barred
+        return self._choose(refused.need, now, (*refused.refusals, node), barred)
+
+    def _choose(self, need: Need, now: float, refusals: tuple[str, ...], barred: tuple[str, ...]) -> Choice:
+        able = self._members.able(need.backends)
+        grant, (unseen, echo) = self._members.grant_for(need.memory), self._crowd(now)
+        roomy = self._sample(able, need, now, refusals) if len(refusals) < TRIES else []
+        if roomy:
+            best = self._least_loaded(roomy, grant, unseen, echo)
+            reason = (
+                f"the least loaded of {len(roomy)} compared" if len(roomy) > 1 else "the only one with room"
+            )
+            if self._history and (warm := self._warmer(best, need, grant, echo, now, refusals)):
+                best, reason = warm
+        else:
+            large = [m for m in able if m.report.largest >= need.memory and m.report.node not in barred]
+            if not large:
+                raise self._impossible(need, barred)
+            best = self._least_loaded(
+                large if len(large) <= SAMPLE else self._draw(large), grant, unseen, echo
+            )
+            reason = "queued, as no node had room"
+        after = f", after {len(refusals)} refused" if refusals else ""
+        node = best.report.node
+        choice = Choice(
+            node, f"{reason} ({best.load:.0%} full){after}", not roomy, need, now, refusals, barred
+        )
+        self._flights[node].append(choice)
+        self._flying[node] += need.memory
+        self._recent.append(choice)
+        self._last[need.image] = choice
+        self._alike[need.image, node] = self._alike.get((need.image, node), 0) + 1
+        return choice
+
+    def _crowd(self, now: float) -> tuple[float, float]:
+        """What the other deciders have probably done since they reported.
+
+        That is how many sandboxes they have sent to each node, and how many they place for each of this one's.
+        A burst reaches this node before it shows in any report, so they are taken to have sped up as much. Its own
+        last report is newer than theirs, so the one before is the measure.
+        """
+        members, flying = self._members, self.in_flight(now)
+        me = members.get(self._node)
+        mine, before = (me.report.placing, me.placing_before) if me else (0, 0)
+        others, count = members.placing - mine, max(len(members), 1)
+        unseen = max(others, (others + count - 1) * flying / (before + 1))
+        return unseen / count, min(unseen / max(flying, 1), count - 1)
+
+    def _least_loaded(self, candidates: list[Member], grant: float, unseen: float, echo: float) -> Member:
+        """Loads are blurred by what may have arrived since they were reported.
+
+        Otherwise every decider would rush to the same emptiest nodes, and overfill them before the next report.
+        For the same reason, each placement of this node's own is taken to be echoed by the others. The blur stays
+        within one echo, so in a burst each decider fills the nodes level by level.
+        """
+        blur = max(min((unseen - SAMPLE) * SAMPLE, echo), 0.01) * grant
+        weight, flying, chance = self._members.grant_for(1) * echo, self._flying, self._random
+        return min(candidates, key=lambda m: self._load(m, weight * flying[m.report.node] + blur * chance()))
+
+    def _warmer(
+        self, rival: Member, need: Need, grant: float, echo: float, now: float, refusals: tuple[str, ...]
+    ) -> tuple[Member, str] | None:
+        """A node that would start the image sooner than `rival`, and is not too much fuller.
+
+        All deciders know who has an image, so they all send its sandboxes there. Only this one knows who is
+        fetching it: the others' choices fall elsewhere, and pile up only by chance.
+        """
+        history, last = self._members.history(need.image, now), self._last.get(need.image)
+        cold, warm = (history.cold, history.warm) if history else (1.0, {})
+        otherwise = warm.get(rival.report.node, cold)
+        nodes = list(warm) if len(warm) <= SAMPLE else self._draw(list(warm))
+        if last and last.node not in warm:
+            nodes.append(last.node)
+        least = self._load(rival)
+        worth = _SLACK * least + _SLACK_SANDBOXES * grant / max(rival.report.budget, 1)
+        found = None
+        for node in nodes:
+            saved, member = otherwise - warm.get(node, 0), self._members.get(node)
+            own = self._alike.get((need.image, node), 0)
+            echoed = own * (echo if node in warm else math.sqrt(echo))
+            if saved < max(NOTICEABLE, (own + echoed) / _STARTS_A_SECOND):
+                continue
+            if not (
+                member and member.report.takes(need.backends) and self._has_room(member, need, now, refusals)
+            ):
+                continue
+            if (load := self._load(member, echoed * grant) - worth * min(saved, 1)) < least:
+                found, least = member, load
+        if found is None:
+            return None
+        if (seconds := warm.get(found.report.node)) is None:
+            return found, "already fetching the image"
+        return found, f"has the image, which starts about {otherwise - seconds:.1f} s sooner there"
+
+    def _sample(self, able: list[Member], need: Need, now: float, refusals: tuple[str, ...]) -> list[Member]:
+        if len(able) > 2 * SAMPLE:
+            hand = self._deal(able, need.backends)
+            drawn = [member for member in hand if self._has_room(member, need, now, refusals)]
+            if len(drawn) > 1:
+                return drawn
+        roomy = [member for member in able if self._has_room(member, need, now, refusals)]
+        return roomy if len(roomy) <= 2 * SAMPLE else self._draw(roomy)
+
+    def _deal(self, able: list[Member], backends: tuple[BackendName, ...]) -> list[Member]:
+        """Hands come from a shuffled deck, and each comes round once for every node in it.
+
+        So all nodes are offered equally often, which independent draws would achieve only in the long run.
+        """
+        dealt_from, hands = self._decks.get(backends, (None, []))
+        if dealt_from is not able or not hands:
+            deck = sorted(able, key=lambda _: self._random())
+            deck += deck[: -len(deck) % SAMPLE]
+            hands = [deck[start : start + SAMPLE] for start in range(0, len(deck), SAMPLE)] * SAMPLE
+            self._decks[backends] = able, hands
+        return hands.pop()
+
+    def _draw(self, items: list[T]) -> list[T]:
+        places: dict[int, None] = {}
+        while len(places) < SAMPLE:
+            places[int(self._random() * len(items))] = None
+        return [items[place] for place in places]
+
+    def _has_room(self, member: Member, need: Need, now: float, refusals: tuple[str, ...]) -> bool:
+        """Also stops counting the placements that the member's report shows."""
+        report, since = member.report, max(member.as_of, now - _IN_FLIGHT_SECONDS)
+        node, flights = report.node, self._flights[report.node]
+        while flights and flights[0].at < since:
+            self._flying[node] -= flights.popleft().need.memory
+        if node in refusals or (node in self._refused and self._refused[node] >= since):
+            return False
+        return need.memory <= report.largest and need.memory <= report.room - self._flying[node]
+
+    def _load(self, member: Member, more: float = 0) -> float:
+        report = member.report
+        return member.load + (self._members.grant_for(self._flying[report.node]) + more) / max(
+            report.budget, 1
+        )
+
+    def _shown(self, choice: Choice) -> bool:
+        member = self._members.get(choice.node)
+        return member is None or member.as_of > choice.at
+
+    def _impossible(self, need: Need, barred: tuple[str, ...]) -> Exception:
+        runs = [report for report in self._members if set(need.backends) & set(report.backends)]
+        backends = " or ".join(need.backends)
+        if not len(self._members):
+            return NoCapacity("no node has reported yet")
+        if not runs:
+            return BackendUnavailable(f"no node of the cluster can run the backend {backends}")
+        if (largest := max(report.largest for report in runs)) < need.memory:
+            asked = format_size(need.memory)
+            return NoCapacity(
+                f"memory: {asked} is more than any node can give; the most is {format_size(largest)}"
+            )
+        if barred:
+            return NoCapacity(f"no node can take the sandbox now; {len(barred)} refused it or did not answer")
+        return NoCapacity(f"every node that could run this {backends} sandbox is draining")

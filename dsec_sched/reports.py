@@ -1,0 +1,174 @@
+"""What nodes tell each other for placement's sake, and what each remembers of it. Pure, as placement is."""
+
+import collections
+import struct
+import zlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import msgspec
+
+from dsec.spec import BackendName
+
+NOTICEABLE = 0.1
+"""Starts that differ by fewer seconds than this are as good as each other."""
+_REMEMBERED_SECONDS = 3600
+_REMEMBERED_IMAGES = 50_000
+_NEWS_SECONDS, _NEWS_ITEMS = 3, 32
+_START = struct.Struct("<IHH")
+"""An image's key, then its first start and its later ones in hundredths of a second."""
+
+
+class Report(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What a node tells the others of itself. Sizes are bytes."""
+
+    node: str
+    backends: tuple[BackendName, ...]
+    budget: int
+    granted: int
+    """How much of the budget is taken, by sandboxes that are still starting too."""
+    asked: int
+    """The sum of those sandboxes' `memory`."""
+    room: int
+    """How much more `memory` could be asked of it without waiting: 0 while creates queue."""
+    largest: int
+    """The largest `memory` that it could ever admit."""
+    busy: float = 0.0
+    """The share of its cores that its sandboxes use."""
+    draining: bool = False
+    placing: int = 0
+    """`Placer.in_flight`"""
+    starts: bytes = b""
+    """`Starts.news`"""
+
+    @property
+    def load(self) -> float:
+        return max(self.granted / max(self.budget, 1), self.busy)
+
+    def takes(self, backends: Sequence[BackendName]) -> bool:
+        return not self.draining and any(backend in self.backends for backend in backends)
+
+
+def _key(image: str) -> int:
+    """Two images that share a key cost a cold start, and nothing worse."""
+    return zlib.crc32(image.encode(errors="surrogatepass"))
+
+
+class Starts:
+    """How long images take to start on this node. Only what has changed is told, so a report stays small."""
+
+    def __init__(self) -> None:
+        self._told = collections.OrderedDict[int, tuple[float, float, float]]()
+        self._news = collections.deque[tuple[float, bytes]](maxlen=_NEWS_ITEMS)
+
+    def note(self, image: str, seconds: float, now: float) -> None:
+        """A sandbox of `image` is ready, `seconds` after it was admitted."""
+        key = _key(image)
+        if (told := self._told.get(key)) is None or now - told[0] > _REMEMBERED_SECONDS:
+            first, later = seconds, 0.0
+        else:
+            at, first, before = told
+            if now - seconds < at and not before:
+                return  # it began before the first had ended, and waited for the same fetch
+            later = (before + seconds) / 2 if before else seconds
+            if abs(later - before) < max(NOTICEABLE, first / 4) and now - at < _REMEMBERED_SECONDS / 2:
+                return
+        self._told[key] = now, first, later
+        self._told.move_to_end(key)
+        if len(self._told) > _REMEMBERED_IMAGES:
+            self._told.popitem(last=False)
+        self._news.append((now, _START.pack(key, *(min(round(s * 100), 0xFFFF) for s in (first, later)))))
+
+    def news(self, now: float) -> bytes:
+        """Each item is told for a few seconds, so that a node that misses one report still hears it."""
+        return b"".join(item for at, item in self._news if now - at <= _NEWS_SECONDS)
+
+
+@dataclass(slots=True)
+class Member:
+    report: Report
+    load: float
+    as_of: float
+    placing_before: int
+    """`placing` in the report before this one."""
+
+
+@dataclass(slots=True)
+class History:
+    cold: float
+    heard: float
+    warm: dict[str, float] = field(default_factory=dict)
+    """The seconds that a start takes on each node that has the image."""
+
+
+class Members:
+    """All that the reports have told."""
+
+    def __init__(self) -> None:
+        self._members: dict[str, Member] = {}
+        self._able: dict[tuple[BackendName, ...], list[Member]] = {}
+        self._images = collections.OrderedDict[int, History]()
+        self._granted = self._asked = self.placing = 0
+
+    def __len__(self) -> int:
+        return len(self._members)
+
+    def __iter__(self) -> Iterator[Report]:
+        return (member.report for member in self._members.values())
+
+    def hear(self, report: Report, now: float, age: float = 0.1) -> None:
+        """Takes a node's new report, which was made about `age` seconds ago."""
+        if member := self._members.get(report.node):
+            old = member.report
+            self._count(old, -1)
+            member.report, member.load, member.as_of = report, report.load, now - age
+            member.placing_before = old.placing
+            if (old.backends, old.draining) != (report.backends, report.draining):
+                self._able.clear()
+        else:
+            self._members[report.node] = Member(report, report.load, now - age, report.placing)
+            self._able.clear()
+        self._count(report, 1)
+        whole = len(report.starts) - len(report.starts) % _START.size
+        for key, first, later in _START.iter_unpack(report.starts[:whole]):
+            self._learn(key, report.node, first / 100, later / 100, now)
+
+    def forget(self, node: str) -> None:
+        if member := self._members.pop(node, None):
+            self._count(member.report, -1)
+            self._able.clear()
+
+    def get(self, node: str) -> Member | None:
+        return self._members.get(node)
+
+    def able(self, backends: tuple[BackendName, ...]) -> list[Member]:
+        if (able := self._able.get(backends)) is None:
+            able = self._able[backends] = [m for m in self._members.values() if m.report.takes(backends)]
+        return able
+
+    def history(self, image: str, now: float) -> History | None:
+        history = self._images.get(_key(image))
+        return history if history and now - history.heard <= _REMEMBERED_SECONDS else None
+
+    def grant_for(self, memory: int) -> float:
+        """What a sandbox that asks for `memory` will probably take, to judge by those that run.
+
+        Where cores are the scarcer, it is the memory that would add as much to a node's load.
+        """
+        return memory * (self._granted / self._asked if self._granted and self._asked else 1)
+
+    def _count(self, report: Report, sign: int) -> None:
+        self._granted += sign * round(report.load * report.budget)
+        self._asked += sign * report.asked
+        self.placing += sign * report.placing
+
+    def _learn(self, key: int, node: str, first: float, later: float, now: float) -> None:
+        history = self._images.get(key)
+        if history is None or now - history.heard > _REMEMBERED_SECONDS:
+            history = self._images[key] = History(first, now)
+        elif node not in history.warm:
+            history.cold = (history.cold + first) / 2
+        history.warm[node], history.heard = later, now
+        self._images.move_to_end(key)
+        if len(self._images) > _REMEMBERED_IMAGES:
+            self._images.popitem(last=False)

@@ -1,0 +1,1 @@
+"""Jobs and their trajectories. docs/rollouts.md says what is promised, and has the formats."""

@@ -1,0 +1,154 @@
+"""`dsec-sched jobs` and `export`. They ask a node, so they work from wherever the SDK does."""
+
+import collections
+import json
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+import msgspec
+
+import dsec
+from dsec.commandline import json_option, print_table, printable
+
+if TYPE_CHECKING:
+    from dsec import Step, Trajectory
+
+_SHOWN_LINES = 20
+
+
+def _print_json(value: object) -> None:
+    click.echo(json.dumps(msgspec.to_builtins(value), indent=2))  # a name need not be UTF-8
+
+
+def _number(value: float | None) -> str:
+    return "-" if value is None else f"{value:.4g}"
+
+
+@click.command()
+@click.argument("job", required=False)
+@click.argument("key", required=False)
+@click.option("--full", is_flag=True, help="Show all of each step's output.")
+@json_option
+def jobs(job: str | None, key: str | None, full: bool, as_json: bool) -> None:
+    """List jobs, or the ended trajectories of JOB, or show the one with this KEY or id."""
+    from dsec_sched.rollouts import export
+
+    with dsec.Client() as client:
+        if job is None:
+            infos = client.jobs()
+            if as_json:
+                _print_json(infos)
+                return
+            print_table(
+                ["JOB", "STATE", "OPEN", "FINISHED", "CLOSED", "LOST", "EXPIRED", "REWARD"],
+                (
+                    [j.name, j.state, j.open, j.finished, j.closed, j.lost, j.expired, _number(j.mean_reward)]
+                    for j in infos
+                ),
+            )
+            return
+        (handle := client.job(job)).info()
+        if key is not None and as_json:
+            _print_json(export.row(handle.trajectory(key)))
+        elif key is not None:
+            _show(handle.trajectory(key), full)
+        else:
+            rows = [
+                {"id": t.id, "key": t.key, "status": t.status, "reward": t.reward, "steps": len(t.steps)}
+                for t in handle.trajectories(wait=False)
+            ]
+            if as_json:
+                _print_json(rows)
+            else:
+                cells = (["-" if cell is None else cell for cell in row.values()] for row in rows)
+                print_table(["ID", "KEY", "STATUS", "REWARD", "STEPS"], cells)
+
+
+def _show(trajectory: "Trajectory", full: bool) -> None:
+    facts = {
+        "key": trajectory.key,
+        "id": trajectory.id,
+        "image": trajectory.image,
+        "labels": " ".join(f"{name}={value}" for name, value in trajectory.labels.items()) or None,
+        "parent": trajectory.parent and f"{trajectory.parent}, at step {trajectory.parent_step}",
+        "started": time.strftime("%F %T %Z", time.localtime(trajectory.started)),
+        "status": trajectory.status or "open",
+        "reason": trajectory.reason,
+        "reward": trajectory.reward,
+    }
+    for name, value in facts.items():
+        if value is not None:
+            click.echo(f"{name:8}{printable(str(value))}")
+    for index, step in enumerate(trajectory.steps):
+        took = "no result" if step.seconds is None else f"{step.seconds:.3f} s"
+        click.echo(f"\n[{index}] +{step.started - trajectory.started:.2f} s  {step.op}  ({took})")
+        for mark, text in _lines(step):
+            lines = text.splitlines()
+            if not full and len(lines) > _SHOWN_LINES:
+                lines[_SHOWN_LINES // 2 : -_SHOWN_LINES // 2] = [
+                    f"… {len(lines) - _SHOWN_LINES} more lines …"
+                ]
+            for line in lines:
+                cut = line if full or len(line) <= 400 else f"{line[:400]}…"
+                click.echo(f"    {mark} {printable(cut.expandtabs())}")
+
+
+def _lines(step: "Step") -> list[tuple[str, str]]:
+    from dsec_sched.rollouts import export
+
+    row = export.step_row(step)
+    if row["command"]:
+        lines = [("$", row["command"])]
+    else:
+        lines = [(">", row["path"] or (row["request"] if step.request else ""))]
+    if isinstance(result := step.result, dsec.Result):
+        flags = [name for name in ("timed_out", "oom_killed", "truncated") if getattr(result, name)]
+        ending = ", ".join([f"exit {result.exit_code}", *flags, *filter(None, [result.start_error])])
+        return [*lines, ("|", row["stdout"]), ("!", row["stderr"]), ("=", ending)]
+    if step.op == "fork" and result:
+        return [*lines, ("=", " ".join(info.key or info.id for info in result))]
+    if step.data is not None:
+        lines.append(("=", f"{row['size']} bytes"))
+    return [*lines, ("=", row["error"] or ("" if result is None else row["result"]))]
+
+
+@click.command()
+@click.argument("job")
+@click.argument("file", type=click.Path(dir_okay=False, allow_dash=True))
+@click.option("--format", "form", type=click.Choice(["jsonl", "parquet"]), help="[default: by FILE's ending]")
+@click.option("--after", metavar="CURSOR", help="Only the trajectories that follow this one.")
+@json_option
+def export(job: str, file: str, form: str | None, after: str | None, as_json: bool) -> None:
+    """Write a job's ended trajectories to FILE, as JSON Lines or Parquet. With -, JSON Lines go to stdout."""
+    from dsec.client.trees import replacing
+    from dsec_sched.rollouts import export as formats
+
+    endings = {
+        ".jsonl": "jsonl",
+        ".ndjson": "jsonl",
+        ".json": "jsonl",
+        ".parquet": "parquet",
+        ".pq": "parquet",
+    }
+    if not (form := form or ("jsonl" if file == "-" else endings.get(Path(file).suffix.lower()))):
+        raise click.UsageError(f"{file!r} ends in neither .jsonl nor .parquet; give --format.")
+    write = formats.parquet_writer() if form == "parquet" else formats.write_lines
+    counts, cursor = collections.Counter[str](), after
+
+    def counted(trajectory: "Trajectory") -> "Trajectory":
+        nonlocal cursor
+        counts[trajectory.status or ""] += 1
+        cursor = trajectory.cursor
+        return trajectory
+
+    with dsec.Client() as client:
+        (handle := client.job(job)).info()
+        with replacing(Path("/dev/stdout" if file == "-" else file), 0o644) as out:
+            write(map(counted, handle.trajectories(after, wait=False)), out)
+    if as_json and file != "-":
+        _print_json({"trajectories": counts.total(), "statuses": dict(counts), "cursor": cursor})
+    else:
+        detail = ", ".join(f"{count} {status}" for status, count in counts.items())
+        click.echo(f"Wrote {counts.total()} trajectories{detail and f' ({detail})'}.", err=True)

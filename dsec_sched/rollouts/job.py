@@ -1,0 +1,91 @@
+"""What one node knows of a job. The store has the truth about its state, and this is a copy."""
+
+import contextlib
+import weakref
+from collections.abc import AsyncIterator, Callable, Iterator
+from typing import TypeVar
+
+import trio
+
+from dsec.errors import NotAllowed
+from dsec_fs.store.origin import Origin
+from dsec_sched.rollouts.archive import Archive, Steering
+from dsec_sched.rollouts.outflow import Outflow
+
+T = TypeVar("T")
+
+
+async def in_thread(work: Callable[..., T], *arguments: object) -> T:
+    return await trio.to_thread.run_sync(work, *arguments, abandon_on_cancel=True)
+
+
+class Job:
+    def __init__(
+        self,
+        origin: Origin,
+        project: str,
+        name: str,
+        home: str,
+        nursery: trio.Nursery,
+        threads: trio.CapacityLimiter,
+    ) -> None:
+        self.project, self.name = project, name
+        self.archive = Archive(origin, project, name)
+        self.outflow = Outflow(self.archive, home, nursery, threads)
+        self.steering = Steering()
+        self.closed = self.registered = self.loaded = False
+        self.orders = trio.Lock()
+        """Held while the job is paused, resumed or closed from this node."""
+        self.tending = False
+        self.reaped = -float("inf")
+        self._loading = trio.Lock()
+        self._heard = trio.current_time()
+        self._waiters: set[Callable[[], bool]] = set()
+        self._turns = weakref.WeakValueDictionary[str, trio.Lock]()
+
+    async def load(self, *, again: bool = False) -> None:
+        if self.loaded and not again:
+            return
+        async with self._loading:
+            if again or not self.loaded:
+                self.registered, self.steering, self.closed = await in_thread(self._read)
+                self.loaded = True
+
+    def _read(self) -> tuple[bool, Steering, bool]:
+        return bool(self.archive.registration()), self.archive.steering(), bool(self.archive.closing())
+
+    async def register(self) -> None:
+        if not self.registered:
+            async with self._loading:
+                if not self.registered:
+                    await in_thread(self.archive.register)
+                    self.registered = True
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise NotAllowed(f"the job {self.name!r} is closed; use another name, or delete it first")
+
+    @contextlib.asynccontextmanager
+    async def turn(self, key: str | None) -> AsyncIterator[None]:
+        """One create of a key at a time."""
+        async with contextlib.nullcontext() if key is None else self._turns.setdefault(key, trio.Lock()):
+            yield
+
+    def hear(self) -> None:
+        self._heard = trio.current_time()
+
+    @contextlib.contextmanager
+    def attended(self, present: Callable[[], bool]) -> Iterator[None]:
+        """A trainer that waits for an answer is not quiet."""
+        self._waiters.add(present)
+        try:
+            yield
+        finally:
+            self._waiters.remove(present)
+            if present():
+                self.hear()
+
+    def quiet(self) -> float:
+        if any(present() for present in self._waiters):
+            self.hear()
+        return trio.current_time() - self._heard

@@ -1,0 +1,189 @@
+"""How a job's logs get from a node to the store.
+
+An open log goes in segments. An ended one goes whole, and then an entry of the stream names it. The log says
+which entry that is to be, so whoever repeats this after a crash, here or on another node, can tell whether
+it is in the stream already. Nothing is removed from the node before that.
+"""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import TypeVar
+
+import trio
+
+from dsec.wire import log
+from dsec_sched.faults import log as logger
+from dsec_sched.rollouts.archive import Archive, Entry
+from dsec_sched.rollouts.trajectory import Trajectory
+from dsec_vmm.tasks import each
+
+T = TypeVar("T")
+
+CLAIM_SECONDS = 10
+_BATCH = 256
+_RETRY_SECONDS = 2
+
+
+@dataclasses.dataclass
+class _Progress:
+    lock: trio.Lock = dataclasses.field(default_factory=trio.Lock)
+    stored: int = 0
+    segments: int = 0
+    left: trio.Event = dataclasses.field(default_factory=trio.Event)
+
+
+class Outflow:
+    def __init__(
+        self, archive: Archive, home: str, nursery: trio.Nursery, threads: trio.CapacityLimiter
+    ) -> None:
+        self.trajectories: dict[str, Trajectory] = {}
+        """Those that are not yet in the stream."""
+        self.keyed: dict[str, Trajectory] = {}
+        self.grown = trio.Event()
+        """Set, and replaced, when the stream may have more."""
+        self._archive, self._home, self._nursery, self._threads = archive, home, nursery, threads
+        self._progress: dict[str, _Progress] = {}
+        self._ended: list[Trajectory] = []
+        self._head: tuple[str, int, Entry] | None = None
+        self._claimed = -float(CLAIM_SECONDS)
+
+    async def _in_thread(self, work: Callable[..., T], *arguments: object) -> T:
+        return await trio.to_thread.run_sync(work, *arguments, limiter=self._threads, abandon_on_cancel=True)
+
+    def add(self, trajectory: Trajectory) -> None:
+        self.trajectories[trajectory.id], self._progress[trajectory.id] = trajectory, _Progress()
+        if (key := (info := trajectory.begin.info).key) is not None and (
+            key not in self.keyed or self.keyed[key].begin.info.created <= info.created
+        ):
+            self.keyed[key] = trajectory
+        if trajectory.end:
+            self.publish_soon(trajectory)
+
+    async def drop(self, trajectory: Trajectory) -> None:
+        trajectory.gone = True
+        if progress := self._progress.get(trajectory.id):
+            async with progress.lock:
+                self._remove(trajectory)
+
+    def _remove(self, trajectory: Trajectory) -> None:
+        if self.trajectories.get(trajectory.id) is trajectory:
+            trajectory.gone = True
+            trajectory.journal.remove()
+            del self.trajectories[trajectory.id]
+            if (key := trajectory.begin.info.key) is not None and self.keyed.get(key) is trajectory:
+                del self.keyed[key]
+            self._progress.pop(trajectory.id).left.set()
+
+    def forget(self) -> None:
+        """The job has been deleted."""
+        self._head = None
+        self.wake()
+
+    def wake(self) -> None:
+        self.grown.set()
+        self.grown = trio.Event()
+
+    # Open logs
+
+    async def flush_all(self) -> None:
+        behind = [t for id, t in self.trajectories.items() if self._progress[id].stored < t.journal.size]
+        await each(behind, self.flush, 8)
+        if self.trajectories and trio.current_time() - self._claimed > CLAIM_SECONDS:
+            self._claimed = trio.current_time()
+            await self._in_thread(self._archive.claim, self._home, list(self.trajectories))
+
+    async def flush(self, trajectory: Trajectory) -> None:
+        if progress := self._progress.get(trajectory.id):
+            async with progress.lock:
+                if not (trajectory.end or trajectory.gone) and progress.stored < trajectory.journal.size:
+                    await self._in_thread(self._put_segment, trajectory, progress, trajectory.journal.size)
+
+    def _put_segment(self, trajectory: Trajectory, progress: _Progress, size: int) -> None:
+        trajectory.journal.sync()  # so that even a loss of power leaves the node with all that the store has
+        self._put_parts(trajectory)
+        stored, number = progress.stored, progress.segments  # an abandoned thread may yet change them
+        self._archive.put_segment(trajectory.id, number, stored, trajectory.read(stored, size))
+        if not number:
+            self._archive.put_key(trajectory.begin.info, ended=False)
+        progress.stored, progress.segments = size, number + 1
+
+    def _put_parts(self, trajectory: Trajectory) -> None:
+        for path in trajectory.journal.parts():
+            self._archive.put_part(path.name, path.read_bytes())
+            path.unlink()
+
+    # Ended logs
+
+    def publish_soon(self, trajectory: Trajectory) -> None:
+        self._ended.append(trajectory)
+        if len(self._ended) == 1:
+            self._nursery.start_soon(self._publish_all)
+
+    async def published(self, trajectory: Trajectory) -> None:
+        if progress := self._progress.get(trajectory.id):
+            await progress.left.wait()
+
+    async def _publish_all(self) -> None:
+        while batch := self._ended[:_BATCH]:
+            try:
+                await self._publish(batch)
+            except Exception as error:
+                logger.warning("%d ended trajectories wait for the store: %s", len(self._ended), error)
+                self._head = None
+                await trio.sleep(_RETRY_SECONDS)
+            else:
+                del self._ended[: len(batch)]
+
+    async def _publish(self, batch: list[Trajectory]) -> None:
+        batch = [trajectory for trajectory in batch if not trajectory.gone]
+        # A job that was deleted while this node was away must not come back.
+        if head := self._head or await self._in_thread(self._find_head):
+            writer, number, last = head
+            fresh: list[Trajectory] = []
+            await each(batch, functools.partial(self._put, log.Listed(writer, number), fresh), 8)
+            if fresh:
+                entry = _entry_after(last, [trajectory for trajectory in batch if trajectory in fresh])
+                await self._in_thread(self._archive.put_entry, writer, number, entry)
+                self._head = writer, number + 1, entry
+        self.wake()
+        await each(batch, self._tidy, 8)
+
+    def _find_head(self) -> tuple[str, int, Entry] | None:
+        if not self._archive.registration():
+            return None
+        return (writer := self._archive.writer_of(self._home)), *self._archive.head(writer)
+
+    async def _put(self, place: log.Listed, fresh: list[Trajectory], trajectory: Trajectory) -> None:
+        def put() -> None:
+            if not self._archive.is_listed(trajectory.id):
+                assert trajectory.end
+                self._put_parts(trajectory)
+                self._archive.put_log(trajectory.id, trajectory.read(), place)
+                self._archive.put_key(log.ended(trajectory.begin.info, trajectory.end), ended=True)
+                fresh.append(trajectory)
+
+        if progress := self._progress.get(trajectory.id):
+            async with progress.lock:
+                if not trajectory.gone:
+                    await self._in_thread(put)
+
+    async def _tidy(self, trajectory: Trajectory) -> None:
+        if progress := self._progress.get(trajectory.id):
+            async with progress.lock:
+                await self._in_thread(self._archive.delete_segments, trajectory.id, progress.segments)
+                self._remove(trajectory)
+
+
+def _entry_after(last: Entry, batch: list[Trajectory]) -> Entry:
+    rollouts = [trajectory for trajectory in batch if trajectory.begin.token is None]
+    ends = [trajectory.end for trajectory in rollouts if trajectory.end]
+    rewards = [end.reward for end in ends if end.reward is not None]
+    return Entry(
+        [trajectory.id for trajectory in rollouts],
+        [trajectory.id for trajectory in batch if trajectory.begin.token is not None],
+        dict(collections.Counter(last.totals) + collections.Counter(end.status for end in ends)),
+        last.rewarded + len(rewards),
+        last.reward + sum(rewards),
+    )

@@ -1,0 +1,197 @@
+"""Runs each step of a trajectory once, whoever dies.
+
+A step's intent is logged, then the agent's number for it, and only then does the agent hear of it. The agent
+is not told to forget it until its outcome is logged. So a node that finds a number and no outcome asks the
+agent: a command that it has is joined, and one that it lacks never arrived.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import signal
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import msgspec
+import trio
+
+from dsec.errors import Error, InvalidSpec, NoCapacity, SandboxLost, SandboxNotFound, Unreachable
+from dsec.results import Result
+from dsec.wire import models
+from dsec.wire.codec import Problem
+from dsec.wire.log import Outcome
+from dsec.wire.rollouts import Turn
+from dsec.wire.screen import INPUTS
+from dsec_sched.access.buffers import Buffers
+from dsec_sched.faults import describe, log, logged
+from dsec_sched.rollouts.trajectory import Step, Trajectory
+from dsec_sched.rollouts.transfers import Copy
+from dsec_sched.sandboxes import Sandboxes
+from dsec_vmm.agent import Witness
+
+_COMMANDS = frozenset(("exec", "run", "spawn"))
+"""The agent keeps these for a later host."""
+_ONLY_ONCE = _COMMANDS | {"write", "kill", *INPUTS}
+"""Any other step that was cut off does no harm when it is made again."""
+
+_CUT_OFF = Problem("Error", "the node died in this step; it may have taken effect, so it is not run again")
+_CANCELLED = Problem("Error", "this step was cancelled; it may have taken effect, so it is not run again")
+_KILLED = Result(128 + signal.SIGKILL, stderr=b"dsec: killed, as its call was cancelled\n")
+_FULL_SECONDS = 0.5
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Attempt:
+    """One try at a step. It may end with no outcome, and another may follow."""
+
+    witness: Witness | None = None
+    copy: Copy | None = None
+    scope: trio.CancelScope = dataclasses.field(default_factory=trio.CancelScope)
+    ended: trio.Event = dataclasses.field(default_factory=trio.Event)
+    result: Any = None
+    failure: Exception | None = None
+
+
+Work = Callable[[Attempt], Awaitable[Any]]
+
+
+class Steps:
+    def __init__(self, sandboxes: Sandboxes, buffers: Buffers, nursery: trio.Nursery) -> None:
+        self.running: dict[Step, Attempt] = {}
+        self._sandboxes, self._buffers, self._nursery = sandboxes, buffers, nursery
+        self._settling: dict[str, trio.Event] = {}
+
+    def start(self, trajectory: Trajectory, step: Step, work: Work | None = None) -> Attempt:
+        """In a task of the node, so that only `scope` and the node's own end can stop it."""
+        if step.operation or work is None:
+            work = functools.partial(self._join, trajectory, step)
+        attempt = self.running[step] = Attempt()
+        self._nursery.start_soon(self._attempt, trajectory, step, attempt, work)
+        return attempt
+
+    async def transfer(self, trajectory: Trajectory, step: Step, work: Work, copy: Copy) -> Attempt:
+        """In the caller's task, since its bytes travel on the caller's connection."""
+        attempt = self.running[step] = Attempt(copy=copy)
+        await self._attempt(trajectory, step, attempt, work)
+        return attempt
+
+    async def _attempt(self, trajectory: Trajectory, step: Step, attempt: Attempt, work: Work) -> None:
+        try:
+            with self._buffers.charging(trajectory.begin.info.project), contextlib.ExitStack() as held:
+                if step.op in _ONLY_ONCE:
+                    attempt.witness = Witness(functools.partial(trajectory.sent, step), held)
+                joined, problem = bool(step.operation), None
+                with attempt.scope:
+                    try:
+                        attempt.result = msgspec.to_builtins(await work(attempt))
+                    except Exception as error:
+                        # What the guest said is an outcome. A failure of the platform may pass.
+                        if not (isinstance(error, OSError | InvalidSpec) or (step.operation and not joined)):
+                            raise
+                        problem = describe(error, from_guest=True)
+                        if isinstance(error, NoCapacity | Unreachable):  # they would invite another try
+                            problem = Problem("Error", problem.message)
+                if attempt.scope.cancelled_caught:
+                    if step.op not in _ONLY_ONCE:
+                        raise Error("the operation was cancelled")
+                    if step.op in ("exec", "run"):
+                        attempt.result = msgspec.to_builtins(_KILLED)
+                    else:
+                        problem = _CANCELLED
+                await self._conclude(trajectory, step, attempt, problem)
+            attempt.failure = problem.exception() if problem else None
+            if joined and attempt.scope.cancelled_caught:
+                async with self._sandboxes.use(trajectory.id) as sandbox:
+                    await sandbox.process(step.operation).kill()
+        except Exception as error:
+            attempt.failure = attempt.failure or error
+        finally:
+            del self.running[step]
+            attempt.ended.set()
+
+    async def _conclude(
+        self, trajectory: Trajectory, step: Step, attempt: Attempt, problem: Problem | None
+    ) -> None:
+        """With no room for it, the outcome waits in memory, and its caller with it."""
+        at, warned = time.time(), False
+        while True:
+            try:
+                result, large = await trajectory.keep(attempt.result, owed=True)
+                data = await attempt.copy.kept() if attempt.copy and not problem else None
+                trajectory.conclude(Outcome(step.index, at, result, large, problem, data))
+                return
+            except NoCapacity as error:
+                if not warned:
+                    log.warning("a result waits for room: %s", error)
+                warned = True
+                await trio.sleep(_FULL_SECONDS)
+
+    async def cancel(self, trajectory: Trajectory, step: Step, turn: Turn | None) -> None:
+        """A holder that has been fenced off cancels nothing: its successor may be waiting for the step."""
+        if (attempt := self.running.get(step)) and (turn is None or turn.holder == trajectory.holder):
+            attempt.scope.cancel()
+            await attempt.ended.wait()
+
+    async def wait_for_all(self, trajectory: Trajectory) -> None:
+        """For those that are running now. A paused sandbox is resumed for them."""
+        with contextlib.suppress(SandboxLost, SandboxNotFound):
+            await self.recover(trajectory)
+            for attempt in [self.running[step] for step in trajectory.steps if step in self.running]:
+                await self.wake(trajectory)
+                await attempt.ended.wait()
+
+    async def wake(self, trajectory: Trajectory) -> None:
+        async with self._sandboxes.use(trajectory.id) as sandbox:
+            await sandbox.resume()
+
+    # After a restart
+
+    def recover_soon(self, trajectory: Trajectory) -> None:
+        async def recover() -> None:
+            with (
+                logged(f"find the steps of {trajectory.id}"),
+                contextlib.suppress(SandboxLost, SandboxNotFound),
+            ):
+                await self.recover(trajectory)
+
+        self._nursery.start_soon(recover)
+
+    async def recover(self, trajectory: Trajectory) -> None:
+        """No step may start before this has returned: it might get the number of one that never arrived."""
+        while trajectory.id in self._settling:
+            await self._settling[trajectory.id].wait()
+        for step in [step for step in trajectory.unsettled if step.op in INPUTS]:  # no agent knows of them
+            trajectory.conclude(Outcome(step.index, time.time(), error=_CUT_OFF))
+            trajectory.unsettled.remove(step)
+        if not trajectory.unsettled:
+            return
+        self._settling[trajectory.id] = trio.Event()
+        try:
+            numbers: list[int] = []
+            async with self._sandboxes.use(trajectory.id) as sandbox:
+                with contextlib.ExitStack() as held:
+                    kept = await sandbox.witnessed(Witness(numbers.append, held)).processes()
+                same_agent = not sandbox.processes_lost
+            while trajectory.unsettled:
+                step = trajectory.unsettled[-1]
+                if same_agent and step.op in _COMMANDS and step.operation in kept:
+                    self.start(trajectory, step)
+                elif same_agent and (step.operation >= numbers[0] or _would_be_kept(trajectory, step)):
+                    trajectory.sent(step, 0)
+                else:
+                    trajectory.conclude(Outcome(step.index, time.time(), error=_CUT_OFF))
+                trajectory.unsettled.pop()
+        finally:
+            self._settling.pop(trajectory.id).set()
+
+    async def _join(self, trajectory: Trajectory, step: Step, _attempt: Attempt) -> object:
+        if step.op == "spawn":
+            return models.Started(step.operation)
+        async with self._sandboxes.use(trajectory.id) as sandbox:
+            return await sandbox.join(step.operation, trajectory.intent(step).cap)
+
+
+def _would_be_kept(trajectory: Trajectory, step: Step) -> bool:
+    """The agent forgets a command whose input was cut short, and one whose outcome the log has since lost."""
+    return step.op in _COMMANDS and not (trajectory.torn or trajectory.intent(step).fed)

@@ -1,0 +1,203 @@
+"""One trajectory on its node: the log, and an index of it.
+
+The index changes only through `_apply`, after a record was written or read. So a restart rebuilds it exactly.
+"""
+
+import dataclasses
+import json
+import time
+from typing import Any
+
+import trio
+from msgspec.structs import replace
+
+from dsec.errors import Cause, Fenced, InvalidSpec, NoCapacity, SandboxLost, SandboxNotFound
+from dsec.wire import log, rollouts
+from dsec.wire.log import Begin, End, Intent, Outcome, Payload, Sent, Span, Status, Taken
+from dsec.wire.rollouts import Turn
+from dsec_sched.rollouts.journal import Journal
+
+MAX_LOG = 256 << 20
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Step:
+    index: int
+    op: str
+    mark: str | None
+    intent: Span
+    operation: int = 0
+    """The agent's number for it, if the agent may have got it."""
+    outcome: Span | None = None
+
+
+class Trajectory:
+    begin: Begin
+
+    def __init__(self, journal: Journal) -> None:
+        self.journal = journal
+        self.steps: list[Step] = []
+        self.holder: str | None = None
+        self.bases: dict[str, int] = {}
+        """Of every holder that it has had."""
+        self.end: End | None = None
+        self.unsettled: list[Step] = []
+        """Those that an earlier process sent to the agent, until the agent has been asked about them."""
+        self.torn = self.damaged = self.gone = False
+        self._found: dict[int | str, Step] = {}
+        self._numbers = 0
+        self._unwritten = b""
+
+    @classmethod
+    def start(cls, journal: Journal, begin: Begin) -> "Trajectory":
+        trajectory = cls(journal)
+        try:
+            trajectory._append(begin)
+        except NoCapacity:
+            journal.remove()
+            raise
+        return trajectory
+
+    @classmethod
+    def load(cls, journal: Journal) -> "Trajectory | None":
+        """Drops a torn last record. None, and no file, if that was the only one."""
+        trajectory, data, whole = cls(journal), journal.read(0, journal.size), 0
+        for record, span in log.parse(data, str(journal.path)):
+            if isinstance(record, log.Listed) or isinstance(record, Begin) != (whole == 0):
+                break
+            trajectory._apply(record, span)
+            whole = span.end
+        if not whole:
+            journal.remove()
+            return None
+        trajectory.torn = whole < len(data)
+        trajectory.damaged = b"\n" in data[whole:-1]
+        trajectory.unsettled = [step for step in trajectory.steps if step.operation and not step.outcome]
+        journal.cut(whole)
+        return trajectory
+
+    @property
+    def id(self) -> str:
+        return self.begin.info.id
+
+    def _apply(self, record: log.Record, span: Span) -> None:
+        match record:
+            case Intent():
+                self.steps.append(step := Step(len(self.steps), record.op, record.mark, span))
+                if record.number is not None:
+                    self._found[record.number] = step
+                    self._numbers = max(self._numbers, record.number + 1)
+                elif record.mark:
+                    self._found[record.mark] = step
+            case Sent():
+                self.steps[record.step].operation = record.operation
+            case Outcome():
+                self.steps[record.step].outcome = span
+            case Taken():
+                self.holder, self.bases[record.holder] = record.holder, record.base
+            case Begin():
+                self.begin = record
+            case End():
+                self.end = record
+
+    def _append(self, record: log.Record, *, owed: bool = True) -> None:
+        self.check_open()
+        self._apply(record, self.journal.append(log.encode(record), owed=owed))
+
+    def check_open(self) -> None:
+        if self.end and self.end.cause:
+            raise SandboxLost(self.end.reason or "", self.end.cause)
+        if self.end or self.gone:
+            raise SandboxNotFound(f"sandbox {self.id} was {self.end.status if self.end else 'moved'}")
+
+    # Who holds it
+
+    def take(self, turn: Turn) -> None:
+        """Fences off the holder before. A former holder stays out."""
+        if turn.holder not in self.bases:
+            self._append(Taken(turn.holder, self._numbers if turn.if_exists == "continue" else 0))
+
+    def check_holder(self, turn: Turn | None) -> None:
+        if turn and turn.holder != self.holder:
+            raise Fenced(
+                f"a later `create` has taken over the key {self.begin.info.key!r}; "
+                "to share a sandbox, use `get` with its id"
+            )
+
+    # Steps
+
+    def at(self, turn: Turn) -> Step | None:
+        return None if turn.number is None else self._found.get(self.bases[turn.holder] + turn.number)
+
+    def find(self, turn: Turn | None, key: str) -> Step | None:
+        """The step that this request has been before."""
+        self.check_holder(turn)
+        if not turn or turn.number is None:
+            return self._found.get(key)
+        if (step := self.at(turn)) and step.mark != turn.mark:
+            raise rollouts.diverged(self.begin.info.key, self.intent(step))
+        return step
+
+    def intend(self, intent: Intent, turn: Turn | None, key: str) -> Step:
+        """Fills in its place and its time."""
+        if self.journal.size > MAX_LOG:
+            raise InvalidSpec(f"the log of sandbox {self.id} has reached its limit of {MAX_LOG >> 20} MiB")
+        number, mark = None, key or None
+        if turn and turn.number is not None:
+            number, mark = self.bases[turn.holder] + turn.number, turn.mark
+        self._append(
+            replace(intent, step=len(self.steps), at=time.time(), number=number, mark=mark), owed=False
+        )
+        return self.steps[-1]
+
+    def sent(self, step: Step, operation: int) -> None:
+        self._append(Sent(step.index, operation))
+
+    def conclude(self, outcome: Outcome) -> None:
+        self._append(outcome)
+
+    def intent(self, step: Step) -> Intent:
+        record = self._read(step.intent)
+        assert isinstance(record, Intent)
+        return record
+
+    def outcome(self, step: Step) -> Outcome:
+        assert step.outcome
+        record = self._read(step.outcome)
+        assert isinstance(record, Outcome)
+        return record
+
+    def _read(self, span: Span) -> log.Record:
+        if self.gone:
+            self.check_open()
+        for record, _ in log.parse(self.journal.read(*span), str(self.journal.path)):
+            return record
+        raise SandboxLost(f"{self.journal.path} is damaged")
+
+    async def keep(self, value: Any, *, owed: bool) -> tuple[Any, Payload | None]:
+        """Plain data as a record holds it: itself, or by reference."""
+        if value is None or len(data := json.dumps(value).encode()) <= log.INLINE:
+            return value, None
+        parts = [await self.add_part(data[at : at + log.PART], owed) for at in range(0, len(data), log.PART)]
+        return None, Payload(self.id, len(data), tuple(parts))
+
+    async def add_part(self, data: bytes, owed: bool) -> str:
+        self.check_open()
+        return await trio.to_thread.run_sync(self.journal.add_part, data, owed)
+
+    # The end
+
+    def finish(self, reward: float | None) -> None:
+        self._append(End("finished", time.time(), reward))
+
+    def seal(self, status: Status, reason: str | None = None, cause: Cause | None = None) -> None:
+        """For what has happened, and so cannot be refused. With no room here, the store still gets it."""
+        end = End(status, time.time(), None, reason, cause)
+        try:
+            self._append(end)
+        except NoCapacity:
+            self.end, self._unwritten = end, log.encode(end)
+
+    def read(self, start: int = 0, end: int = 1 << 62) -> bytes:
+        size = self.journal.size
+        return self.journal.read(start, end) + self._unwritten[max(start - size, 0) : max(end - size, 0)]

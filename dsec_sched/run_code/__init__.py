@@ -1,0 +1,1 @@
+"""`POST /run_code`: SandboxFusion's route for running one program, on FnCall. See docs/integrations/verl.md."""

@@ -1,0 +1,35 @@
+"""SandboxFusion's request and response. Like that server, this one ignores the fields that it does not know."""
+
+from typing import Literal
+
+import msgspec
+
+
+class RunCode(msgspec.Struct, frozen=True):
+    code: str
+    language: str
+    compile_timeout: float = 10
+    run_timeout: float = 10
+    memory_limit_MB: int | None = -1
+    stdin: str | None = None
+    files: dict[str, str | None] = {}
+    """Base64, by path."""
+    fetch_files: list[str] = []
+
+
+class CommandResult(msgspec.Struct, frozen=True):
+    status: Literal["Finished", "TimeLimitExceeded"]
+    execution_time: float | None
+    return_code: int | None
+    stdout: str
+    stderr: str
+
+
+class RunCodeResult(msgspec.Struct, frozen=True):
+    status: Literal["Success", "Failed"]
+    """Never `SandboxError`: verl would score it as 0, and neither retry it nor log it."""
+    message: str
+    compile_result: CommandResult | None
+    run_result: CommandResult | None
+    executor_pod_name: str | None = None
+    files: dict[str, str] = {}

@@ -1,0 +1,52 @@
+"""The placement that is under test, and those that it is shown beside."""
+
+import functools
+import itertools
+import random
+from collections.abc import Callable, Iterator
+from typing import Protocol
+
+from dsec.errors import NoCapacity
+from dsec_sched.placement import Choice, Need, Placer
+from dsec_sched.reports import Members
+
+
+class Decider(Protocol):
+    def choose(self, need: Need, now: float) -> Choice: ...
+    def instead(self, refused: Choice, now: float) -> Choice: ...
+    def in_flight(self, now: float) -> int: ...
+
+
+class _Blind:
+    """Reads no load. A create waits at the node that it is sent to."""
+
+    def __init__(self, nodes: Iterator[str]) -> None:
+        self._nodes = nodes
+
+    def choose(self, need: Need, now: float) -> Choice:
+        return Choice(next(self._nodes), "", True, need, now)
+
+    def instead(self, refused: Choice, now: float) -> Choice:
+        raise NoCapacity(f"{refused.node} had no room")
+
+    def in_flight(self, now: float) -> int:
+        return 0
+
+
+def _random(_node: str, members: Members, rng: random.Random) -> Decider:
+    nodes = [report.node for report in members]
+    return _Blind(rng.choice(nodes) for _ in itertools.count())
+
+
+def _round_robin(node: str, members: Members, _rng: random.Random) -> Decider:
+    """Each node begins with itself, which is the best case: no two are in step."""
+    nodes = [report.node for report in members]
+    return _Blind(itertools.islice(itertools.cycle(nodes), nodes.index(node), None))
+
+
+POLICIES: dict[str, Callable[[str, Members, random.Random], Decider]] = {
+    "dsec": Placer,
+    "no-history": functools.partial(Placer, history=False),
+    "random": _random,
+    "round-robin": _round_robin,
+}
