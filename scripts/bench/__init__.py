@@ -1,0 +1,29 @@
+"""Benchmarks. Each module whose name has no leading underscore is one, and has `measure()`."""
+
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Figure:
+    """One row of docs/performance.md."""
+
+    what: str
+    measured: str
+    baseline: str
+    ratio: str
+    target: str
+    met: bool
+
+
+def median_times(*contenders: Callable[[], object], rounds: int) -> list[float]:
+    """Times the contenders in turns, so that a busy moment of the machine falls on all alike."""
+    times: list[list[float]] = [[] for _ in contenders]
+    for _ in range(rounds):
+        for contender, taken in zip(contenders, times, strict=True):
+            start = time.perf_counter()
+            contender()
+            taken.append(time.perf_counter() - start)
+    return [statistics.median(taken) for taken in times]

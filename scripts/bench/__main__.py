@@ -1,0 +1,27 @@
+"""Runs the benchmarks that are named, or all but the soak, and prints their figures as Markdown tables."""
+
+import importlib
+import os
+import pkgutil
+import sys
+
+from scripts import bench
+from scripts.scratch import PROGRAMS
+
+os.environ["PATH"] += f":{PROGRAMS}"
+os.environ["DSEC_REGISTRY"] = ""
+for variable in ("DSEC_STORE", "DSEC_URL", "DSEC_TOKEN"):
+    os.environ.pop(variable, None)
+
+known = [module.name for module in pkgutil.iter_modules(bench.__path__) if not module.name.startswith("_")]
+if unknown := set(sys.argv[1:]).difference(known):
+    sys.exit(f"no benchmark is named {unknown.pop()!r}; there are {', '.join(known)}")
+
+for name in sys.argv[1:] or [name for name in known if name != "soak"]:
+    print(f"\n### {name}\n\n| What | dsec | Baseline | Ratio | Target |\n|---|---|---|---|---|", flush=True)
+    for figure in importlib.import_module(f"{bench.__name__}.{name}").measure():
+        target = figure.target if figure.met else f"{figure.target} (**missed**)"
+        print(
+            f"| {figure.what} | {figure.measured} | {figure.baseline} | {figure.ratio} | {target} |",
+            flush=True,
+        )

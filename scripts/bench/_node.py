@@ -1,0 +1,21 @@
+"""A node with settings of its own."""
+
+import contextlib
+import subprocess
+from collections.abc import Iterator
+from unittest import mock
+
+from dsec.home import Home
+from scripts.bench._rivals import BIN
+from scripts.scratch import scratch_home
+
+
+@contextlib.contextmanager
+def node_with(settings: str) -> Iterator[Home]:
+    """The first client starts it."""
+    with scratch_home(prebuilt=True) as home, mock.patch.dict("os.environ", DSEC_HOME=str(home.path)):
+        (home.path / "node.toml").write_text(settings)
+        try:
+            yield home
+        finally:
+            subprocess.run([BIN / "dsec-sched", "stop"], check=True)

@@ -1,0 +1,86 @@
+"""A real S3 server for tests and benchmarks: MinIO. Run this module to install it from conda-forge."""
+
+import contextlib
+import os
+import secrets
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from scripts.scratch import CACHE
+from scripts.servers import free_port, serving
+
+PREFIX = CACHE / "minio"
+_BUCKET = "dsec"
+_ADVICE = (
+    "The tests of the S3 origin need MinIO. Put `minio` on PATH, or install micromamba, mamba or conda"
+    " (https://mamba.readthedocs.io) and run `python -m scripts.s3_server` to get it from conda-forge."
+)
+
+
+def find_minio() -> str | None:
+    return shutil.which("minio", path=f"{PREFIX / 'bin'}:{os.environ.get('PATH', os.defpath)}")
+
+
+class S3Server(contextlib.ExitStack):
+    """Serves an empty bucket on one address, and neither looks for updates nor reports to anyone.
+
+    It keeps its data from `kill` to the next `start`.
+    """
+
+    url = f"s3://{_BUCKET}"
+
+    def __init__(self, host: str = "127.0.0.1") -> None:
+        super().__init__()
+        self._host, self.port = host, free_port(host)
+        self.env = {
+            "AWS_ENDPOINT_URL": f"http://{host}:{self.port}",
+            "AWS_ACCESS_KEY_ID": "dsec",
+            "AWS_SECRET_ACCESS_KEY": secrets.token_hex(16),
+            "AWS_REGION": "us-east-1",
+        }
+        """The AWS variables that lead to it."""
+        with contextlib.ExitStack() as stack:
+            self._folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="dsec-s3-", dir="/var/tmp"))
+            Path(self._folder, "data", _BUCKET).mkdir(parents=True)
+            self._process = stack.enter_context(contextlib.ExitStack())
+            self.start()
+            self.push(stack.pop_all())
+
+    def start(self) -> None:
+        if (minio := find_minio()) is None:
+            raise FileNotFoundError(_ADVICE)
+        settings = {
+            "HOME": self._folder,
+            "MINIO_ROOT_USER": self.env["AWS_ACCESS_KEY_ID"],
+            "MINIO_ROOT_PASSWORD": self.env["AWS_SECRET_ACCESS_KEY"],
+            "MINIO_UPDATE": "off",
+            "MINIO_CALLHOME_ENABLE": "off",
+            "MINIO_BROWSER": "off",
+            "MINIO_CI_CD": "on",  # lets it use the root disk, and little memory
+        }
+        host, port = self._host, self.port
+        command = [minio, "server", "--quiet", "--address", f"{host}:{port}", f"{self._folder}/data"]
+        self.pid = self._process.enter_context(
+            serving(command, host, port, "/minio/health/cluster", settings)
+        )
+
+    def kill(self) -> None:
+        self._process.close()
+
+
+def install() -> None:
+    if find_minio():
+        return
+    installer = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
+    if installer is None:
+        sys.exit(_ADVICE)
+    shutil.rmtree(PREFIX, ignore_errors=True)  # of an attempt that was cut short
+    channel = ["--override-channels", "-c", "conda-forge"]
+    sys.exit(subprocess.call([installer, "create", "-q", "-y", "-p", PREFIX, *channel, "minio-server"]))
+
+
+if __name__ == "__main__":
+    install()
