@@ -1,0 +1,85 @@
+import functools
+import inspect
+import os
+
+import hypothesis
+import pytest
+import trio
+
+from scripts.outside import guarding
+from scripts.scratch import PROGRAMS, scratch_home
+
+hypothesis.settings.register_profile("dsec", derandomize=True, deadline=None, database=None, max_examples=60)
+hypothesis.settings.load_profile("dsec")
+
+# No test may reach a public registry, or the home, store or node of whoever runs the tests.
+for variable in (
+    "DSEC_STORE",
+    "DSEC_URL",
+    "DSEC_TOKEN",
+    "DSEC_BACKEND",
+    "DSEC_CLUSTER_SECRET",
+    "DSEC_PROJECT",
+    "DSEC_CA",
+):
+    os.environ.pop(variable, None)
+os.environ.update(DSEC_REGISTRY="", DSEC_HOME="/proc/a-test-must-ask-for-a-home")
+os.environ["PATH"] += f":{PROGRAMS}"
+os.environ.update(guarding())  # nor change their firewall
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--kvm", choices=["with", "without", "only"], default="with", help="the tests marked `kvm`"
+    )
+
+
+def with_deadline(test):
+    """pytest-timeout's signal would wreck trio for all later tests, and not say where this one waited."""
+
+    @functools.wraps(test)
+    async def bounded(*args, **kwargs):
+        with trio.fail_after(280):
+            await test(*args, **kwargs)
+
+    return bounded
+
+
+def pytest_itemcollected(item):
+    backend = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
+    if (mark := item.get_closest_marker("slow_on")) and backend in mark.args:
+        item.add_marker(pytest.mark.slow)
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if inspect.iscoroutinefunction(item.obj) and not {"autojump_clock", "mock_clock"} & set(
+            item.fixturenames
+        ):
+            item.obj = with_deadline(item.obj)
+    if (choice := config.getoption("--kvm")) != "with":
+        unwanted = [item for item in items if bool(item.get_closest_marker("kvm")) != (choice == "only")]
+        config.hook.pytest_deselected(items=unwanted)
+        items[:] = [item for item in items if item not in unwanted]
+
+
+@pytest.fixture(scope="session")
+def patience():
+    """What to multiply a time-out by: the lab is slow."""
+    return float(os.environ.get("DSEC_PATIENCE", "1"))
+
+
+@pytest.fixture
+def home(monkeypatch):
+    """An empty DSEC_HOME. The test fails if it leaves anything of it running or mounted."""
+    with scratch_home() as home:
+        monkeypatch.setenv("DSEC_HOME", str(home.path))
+        yield home
+
+
+@pytest.fixture
+def prebuilt_home(monkeypatch):
+    """As `home`, with `dsec/base` and the guest kernel in its store."""
+    with scratch_home(prebuilt=True) as home:
+        monkeypatch.setenv("DSEC_HOME", str(home.path))
+        yield home

@@ -1,0 +1,45 @@
+"""Tars written entry by entry, and the command as a user runs it."""
+
+import io
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+DSEC_FS = str(Path(sys.executable).with_name("dsec-fs"))
+MTIME = 1_600_000_000
+
+
+def entry(name, data=b"", **fields):
+    info = tarfile.TarInfo(name)
+    info.size, info.mtime = len(data), MTIME
+    for field, value in fields.items():
+        setattr(info, field, value)
+    return info, data
+
+
+def directory(name):
+    return entry(name, type=tarfile.DIRTYPE, mode=0o755)
+
+
+def symlink(name, target):
+    return entry(name, type=tarfile.SYMTYPE, linkname=str(target))
+
+
+def hard_link(name, target):
+    return entry(name, type=tarfile.LNKTYPE, linkname=str(target))
+
+
+def tar(*entries, **options):
+    file = io.BytesIO()
+    with tarfile.open(fileobj=file, mode="w", **options) as archive:
+        for info, data in entries:
+            archive.addfile(info, io.BytesIO(data))
+    return file.getvalue()
+
+
+def dsec_fs(*arguments, status=0, **options):
+    done = subprocess.run([DSEC_FS, *arguments], capture_output=True, text=True, check=False, **options)
+    assert done.returncode == status, done.stderr
+    assert "Traceback" not in done.stderr
+    return done

@@ -1,0 +1,164 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from dsec_fs.images import ensure_image, import_image
+from dsec_fs.store import Store, keys
+from dsec_fs.store.gc import collect
+from dsec_fs.store.verify import verify
+from scripts.scratch import PREBUILT_STORE
+from tests.dsec_fs.images.tars import DSEC_FS, dsec_fs, entry, tar
+from tests.dsec_fs.store.samples import MIB, contents, flip, noise
+
+
+@pytest.fixture
+def tree(tmp_path):
+    (tmp_path / "tree").mkdir()
+    (tmp_path / "tree/file").write_bytes(noise(100_000))
+    return tmp_path / "tree"
+
+
+def test_an_image_is_imported_listed_inspected_removed_and_collected(store, tree):
+    assert json.loads(dsec_fs("ls", "--json").stdout) == []
+    imported = dsec_fs("import", "tree/", "team/work", cwd=tree.parent)
+    assert imported.stdout == "team/work:latest\n"
+    assert "team/work:latest: storing" in imported.stderr
+    (listed,) = json.loads(dsec_fs("ls", "--json").stdout)
+    assert listed == json.loads(dsec_fs("inspect", "team/work").stdout)
+    assert listed["layers"][0]["digest"] == store.resolve("team/work").layers[0].digest
+    assert dsec_fs("ls").stdout.splitlines()[1].startswith("team/work:latest  ")
+    assert "typo:latest" in dsec_fs("rm", "typo", "team/work", status=1).stderr
+    assert dsec_fs("gc", "--dry-run", "--grace", "0").stdout.startswith("would free")
+    assert json.loads(dsec_fs("gc", "--grace", "0s", "--json").stdout)["blobs"] == 1
+    assert contents(store) == {}
+
+
+def test_verify_names_the_image_and_the_pack_and_importing_again_repairs_it(store, tree):
+    import_image(store, tree, "a")
+    (pack,) = contents(store, keys.PACKS)
+    flip(store, pack, 5000)
+    assert f"a:latest: pack {keys.leaf(pack)} is damaged" in dsec_fs("verify", status=1).stdout
+    import_image(store, tree, "a")
+    assert json.loads(dsec_fs("verify", "--json").stdout)["ok"]
+
+
+def test_one_damaged_name_does_not_hide_the_rest_and_can_be_removed(store, tree):
+    store.tag("hurt", import_image(store, tree, "whole"))
+    store.origin.put(keys.tag("default", "hurt:latest"), b"{")
+    listed = dsec_fs("ls")
+    assert "whole:latest" in listed.stdout
+    assert "hurt=latest" in listed.stderr
+    dsec_fs("rm", "hurt")
+    assert verify(store).ok
+
+
+def programs_in(folder):
+    working = []
+    for process in Path("/proc").glob("[0-9]*"):
+        try:
+            if os.readlink(process / "cwd").startswith(str(folder)):
+                working.append(process.name)
+        except OSError:
+            continue
+    return working
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda each: each.name)
+def test_a_stopped_conversion_leaves_no_program_and_no_trace(store, tree, temporary, stop):
+    os.truncate(tree / "file", 100 << 30)
+    with subprocess.Popen([DSEC_FS, "import", "-q", tree, "a"], stderr=subprocess.PIPE) as importing:
+        wait_until(lambda: list(temporary.glob("*/*/layer.erofs")))
+        importing.send_signal(stop)
+        assert importing.stderr.read().strip() == b""
+    assert importing.returncode == (-stop if stop == signal.SIGKILL else 128 + stop)
+    wait_until(lambda: not programs_in(temporary))
+    assert contents(store) == {}
+    if stop == signal.SIGKILL:
+        dsec_fs("gc")  # removes its temporary folder
+
+
+STOP_WHILE_STORING = """
+import os, sys
+from dsec_fs.images import import_image
+from dsec_fs.store import Store, packer
+packer._PLAIN_BYTES_A_PACK = 1 << 18
+def progress(stage, done, total):
+    if stage == "storing" and done:
+        os.kill(os.getpid(), int(sys.argv[2]))
+import_image(Store(os.environ["DSEC_STORE"]), sys.argv[1], "a", progress)
+"""
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL], ids=lambda each: each.name)
+def test_an_import_stopped_while_storing_leaves_the_old_image(store, tree, stop):
+    old, before = import_image(store, tree, "a"), contents(store)
+    (tree / "more").write_bytes(noise(8 * MIB, 1))
+    command = [sys.executable, "-c", STOP_WHILE_STORING, tree, str(int(stop))]
+    assert subprocess.run(command, capture_output=True, check=False).returncode == -stop
+    assert store.resolve("a") == old
+    if stop == signal.SIGKILL:
+        assert len(contents(store)) > len(before)
+        for key in contents(store):
+            os.utime(Path(store.url, key), (0, 0))
+        collect(store.origin)
+    assert contents(store) == before
+    import_image(store, tree, "a")
+    assert verify(store).ok
+
+
+def test_a_full_store_stays_as_it_was(tree, mount):
+    store = Store(mount("-t", "tmpfs", "-o", "size=10M", "tmpfs"))
+    import_image(store, tree, "a")
+    before = contents(store)
+    (tree / "more").write_bytes(noise(12 * MIB, 1))
+    (line,) = dsec_fs("import", "-q", "--store", store.url, tree, "a", status=1).stderr.splitlines()
+    assert "No space left on device" in line
+    assert contents(store) == before
+
+
+@pytest.mark.parametrize("kind", ["directory", "tar", "oci"])
+def test_a_full_temporary_folder_is_named(store, tree, layout, mount, kind):
+    small = mount("-t", "tmpfs", "-o", "size=3M", "tmpfs")
+    (tree / "root.tar").write_bytes(data := tar(entry("big", noise(4 * MIB))))
+    sources = {
+        "directory": tree,
+        "tar": tree / "root.tar",
+        "oci": layout.add_image("a", [layout.add_layer(data)]),
+    }
+    failed = dsec_fs("import", "-q", sources[kind], "a", status=1, env={**os.environ, "TMPDIR": str(small)})
+    assert "set TMPDIR" in failed.stderr
+    assert contents(store) == {}
+    assert list(small.glob("*/*")) == []
+
+
+def test_the_temporary_folder_may_be_on_a_file_system_of_its_own(store, tree, mount, root_of, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(mount("-t", "tmpfs", "tmpfs")))
+    assert (root_of(import_image(store, tree, "a")) / "file").read_bytes() == (tree / "file").read_bytes()
+
+
+def test_the_built_in_base_has_what_it_promises(mount, tmp_path):
+    store = Store(PREBUILT_STORE)
+    store.resolve("dsec/base")  # so that a test never builds it, which downloads
+    manifest = ensure_image(store, "dsec/base")
+    store.copy_blob(manifest.layers[0], tmp_path / "base.erofs")
+    root = mount("-t", "erofs", "-o", "loop,ro", tmp_path / "base.erofs")
+    (tmp_path / "base.erofs").unlink()
+    script = "for p in pip git gcc g++ ps adduser; do command -v $p >&2 || exit; done; python -c 'print(6*7)'"
+    done = subprocess.run(
+        ["chroot", root, "sh", "-c", script], env=manifest.config.env, capture_output=True, check=True
+    )
+    assert done.stdout == b"42\n"
+    assert list(root.glob("usr/lib/python3*/EXTERNALLY-MANAGED")) == []

@@ -1,0 +1,212 @@
+import collections
+import contextlib
+import http.client
+import http.server
+import io
+import json
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dsec import ImageNotFound, InvalidSpec
+from dsec_fs.images import ImportFailed, ensure_image, import_image
+from dsec_fs.images import registry as pulling
+from dsec_fs.images.batch import import_many, read_list
+from dsec_fs.images.errors import Throttled
+from dsec_fs.images.sources import LayerCache
+from scripts.registry_server import push
+from scripts.servers import free_port
+from tests.dsec_fs.images.tars import dsec_fs, entry, tar
+from tests.dsec_fs.store.samples import MIB, noise, packed_bytes
+
+
+class Relay(http.server.BaseHTTPRequestHandler):
+    """Stands before the real registry, to count its requests and to refuse some."""
+
+    def do_GET(self):
+        if "/manifests/" in self.path and self.server.refusals:
+            status, headers, body = self.server.refusals.pop(), [("Retry-After", "0")], b""
+        else:
+            self.server.served[self.path.rpartition("/")[2]] += 1
+            with contextlib.closing(http.client.HTTPConnection(self.server.registry)) as upstream:
+                upstream.request(
+                    "GET", self.path, headers={"Accept": ",".join(self.headers.get_all("Accept", []))}
+                )
+                answer = upstream.getresponse()
+                status, headers, body = answer.status, answer.getheaders(), answer.read()
+        self.send_response(status)
+        for header in headers:
+            self.send_header(*header)
+        self.end_headers()
+        self.wfile.write(body)
+
+    def parse_request(self):
+        return self.raw_requestline.startswith(b"GET") and super().parse_request()
+
+    def setup(self):
+        super().setup()
+        if self.rfile.peek(1)[:1] == b"\x16":  # skopeo tries TLS first
+            self.wfile.write(b"HTTP/1.0 400 Plain HTTP\r\n\r\n")
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def relay(registry, monkeypatch):
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Relay) as server:
+        server.registry, server.refusals, server.served = registry, [], collections.Counter()
+        server.address = f"127.0.0.1:{server.server_port}"
+        monkeypatch.setenv("DSEC_REGISTRY", server.address)
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def small(layout, registry):
+    layer = layout.add_layer(tar(entry("hello", b"world")))
+    source = layout.add_image("small", [layer], config={"Cmd": ["run"]})
+    push(source, f"{registry}/library/small:latest", "--format=v2s2")
+    return layer
+
+
+@pytest.mark.parametrize(
+    ("setting", "name", "places"),
+    [
+        (None, "debian", ["docker.io/debian:latest"]),
+        ("", "docker://user/app:1", ["docker.io/user/app:1"]),
+        ("https://m.test/hub/", "debian", ["m.test/hub/debian:latest", "m.test/hub/library/debian:latest"]),
+        ("m.test", "docker.io/user/app", ["docker.io/user/app:latest"]),
+        ("m.test", "other.test/app", ["other.test/app:latest"]),
+        ("http://m.test:5000/v2/", "a/b", ["http m.test:5000/a/b:latest"]),
+        ("http://m.test:5000", "m.test:5000/a", ["http m.test:5000/a:latest"]),
+        ("", "localhost/a", ["http localhost/a:latest"]),
+        ("", "127.0.0.1.test/a", ["127.0.0.1.test/a:latest"]),
+    ],
+)
+def test_where_a_name_is_sought(monkeypatch, setting, name, places):
+    monkeypatch.delenv("DSEC_REGISTRY")
+    if setting is not None:
+        monkeypatch.setenv("DSEC_REGISTRY", setting)
+    assert [f"{'http ' * each.plain_http}{each.host}/{each.path}" for each in pulling.locate(name)] == places
+
+
+def test_an_unknown_name_is_imported_once_when_callers_race(store, relay, small, root_of):
+    with ThreadPoolExecutor(4) as pool:
+        manifests = list(
+            pool.map(lambda name: ensure_image(store, name), ["small", "docker.io/library/small"] * 2)
+        )
+    assert manifests == [store.resolve("small:latest")] * 4
+    assert relay.served[small["digest"]] == 1
+    assert manifests[0].config.command == ("run",)
+    assert (root_of(manifests[0]) / "hello").read_text() == "world"
+
+
+def test_a_name_that_is_nowhere_is_not_found(store, relay, monkeypatch):
+    with pytest.raises(ImageNotFound, match="dsec/base"):
+        ensure_image(store, "dsec/bsae")
+    assert not relay.served
+    with pytest.raises(ImageNotFound, match="has no image absent:latest"):
+        ensure_image(store, "absent")
+    monkeypatch.setenv("DSEC_REGISTRY", "")
+    with pytest.raises(ImageNotFound, match="DSEC_REGISTRY is empty"):
+        ensure_image(store, f"{relay.address}/library/small")
+    with pytest.raises(ImportFailed, match="connection refused"):
+        import_image(store, f"docker://127.0.0.1:{free_port()}/a", "a")
+
+
+def test_a_missing_credential_helper_is_not_a_missing_image(store, relay, small, tmp_path, monkeypatch):
+    (tmp_path / "auth.json").write_text(json.dumps({"credHelpers": {relay.address: "absent"}}))
+    monkeypatch.setenv("REGISTRY_AUTH_FILE", str(tmp_path / "auth.json"))
+    with pytest.raises(ImportFailed, match="docker-credential-absent"):
+        ensure_image(store, "library/small")
+
+
+@pytest.mark.parametrize(("status", "count"), [(429, 12), (503, 2)])
+def test_a_busy_registry_is_tried_again(store, relay, small, monkeypatch, status, count):
+    monkeypatch.setattr(pulling, "THROTTLED_PAUSES", [0.01] * 20)
+    monkeypatch.setattr(pulling, "FLAKY_PAUSES", [0.01] * 2)
+    relay.refusals += [status] * count
+    stages = set()
+    ensure_image(store, "library/small", lambda stage, *_: stages.add(stage))
+    assert "waiting for the registry" in stages
+    assert store.names() == ["small:latest"]
+
+
+def test_a_silent_registry_is_given_up_on(store, monkeypatch):
+    monkeypatch.setattr(pulling, "STALL_SECONDS", 0.5)
+    monkeypatch.setattr(pulling, "FLAKY_PAUSES", [])
+    with socket.create_server(("127.0.0.1", 0)) as silent, pytest.raises(ImportFailed, match="silence"):
+        import_image(store, f"docker://127.0.0.1:{silent.getsockname()[1]}/a", "a")
+
+
+def test_a_list_stops_when_the_registry_never_relents(store, relay, monkeypatch):
+    monkeypatch.setattr(pulling, "THROTTLED_PAUSES", [0.01])
+    relay.refusals += [429] * 1000
+    with pytest.raises(Throttled, match="429"):
+        list(import_many(store, {line: f"a/image-{line}" for line in range(50)}, lambda *_: None, jobs=1))
+    assert len(relay.refusals) > 950
+
+
+def test_a_list_shares_its_base_passes_bad_names_and_can_be_finished(
+    store, relay, registry, layout, tmp_path
+):
+    base = layout.add_layer(tar(entry("base", noise(4 * MIB))))
+    images = [layout.add_image(str(n), [base, layout.add_layer(tar(entry(f"task-{n}")))]) for n in range(4)]
+    for number in range(3):
+        push(images[number], f"{registry}/tasks/t:{number}")
+    lines = ["# tasks", "tasks/t:0", "", "tasks/t:3", "  docker://tasks/t:1  # note", "not a name"]
+    lines += ["tasks/t:0", f"{relay.address}/tasks/t:2"]
+    (tmp_path / "list").write_bytes("\r\n".join(lines).encode("utf-8-sig"))
+
+    first = dsec_fs("import", "--from-file", tmp_path / "list", "--jobs", "3", status=1)
+    assert store.names() == [f"{relay.address}/tasks/t:2", "tasks/t:0", "tasks/t:1"]
+    assert f"line 4: the registry {relay.address} has no image tasks/t:3" in first.stderr
+    assert "line 6: 'not a name'" in first.stderr
+    assert relay.served[base["digest"]] == 1
+    assert packed_bytes(store) < 4.5 * MIB
+
+    push(images[3], f"{registry}/tasks/t:3")
+    second = json.loads(dsec_fs("import", "--from-file", tmp_path / "list", "--json", status=1).stdout)
+    assert [each["status"] for each in second] == ["present", "imported", "present", "failed", "present"]
+    assert packed_bytes(store) < 4.6 * MIB
+
+
+def test_the_layers_of_a_list_stay_within_their_bound(store, registry, layout, tmp_path):
+    cache, base = (
+        LayerCache(tmp_path / "cache", limit=250_000),
+        layout.add_layer(tar(entry("b", noise(100_000)))),
+    )
+    for number in range(3):
+        own = layout.add_layer(tar(entry("own", noise(100_000, number + 1))))
+        push(layout.add_image(str(number), [base, own]), f"{registry}/bounded:{number}")
+        import_image(store, f"docker://{registry}/bounded:{number}", "a", layers=cache)
+    assert sum(file.stat().st_size for file in tmp_path.glob("cache/*/*")) <= 250_000
+    assert (tmp_path / "cache" / base["digest"].replace(":", "/")).exists()
+
+
+@given(
+    st.lists(
+        st.tuples(st.sampled_from(["a", "b/c:1", "d"]), st.sampled_from(["", " ", "\t", " # é"])), min_size=1
+    ),
+    st.sampled_from(["\n", "\r\n", "\r", "\n\n# comment\n"]),
+    st.sampled_from(["utf-8", "utf-8-sig", "cp1252"]),
+)
+def test_a_list_reads_the_same_however_it_was_saved(lines, ending, encoding):
+    saved = ending.join(name + rest for name, rest in lines).encode(encoding)
+    assert list(read_list(io.BytesIO(saved)).values()) == list(dict.fromkeys(name for name, _ in lines))
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [(b"# nothing\n", "no image"), ("a\n".encode("utf-16"), "UTF-8"), (b"a\n" * (9 * MIB), "limit")],
+    ids=["empty", "UTF-16", "huge"],
+)
+def test_what_is_no_list_is_refused(data, cause):
+    with pytest.raises(InvalidSpec, match=cause):
+        read_list(io.BytesIO(data))

@@ -1,0 +1,224 @@
+import contextlib
+import gzip
+import os
+import shutil
+import struct
+import subprocess
+import tarfile
+
+import pytest
+import zstandard
+
+from dsec import ImageNotFound, InvalidSpec
+from dsec_fs.images import ImportFailed, import_image, stack
+from dsec_fs.store import Blob, ImageConfig, Manifest
+from tests.dsec_fs.images.tars import MTIME, directory, entry, hard_link, symlink, tar
+from tests.dsec_fs.store.samples import MIB, contents, noise, packed_bytes
+
+NET_RAW = struct.pack("<5I", 0x02000001, 1 << 13, 0, 0, 0)
+NOT_UTF8 = os.fsdecode(b"caf\xe9")
+
+
+@pytest.fixture(params=["tar", "oci"])
+def as_source(request, tmp_path, layout):
+    def as_source(data):
+        if request.param == "oci":
+            return layout.add_image("image", [layout.add_layer(data)])
+        (tmp_path / "root.tar").write_bytes(data)
+        return tmp_path / "root.tar"
+
+    return as_source
+
+
+def test_owners_modes_times_and_attributes_are_kept(store, as_source, root_of):
+    attributes = {"security.capability": NET_RAW, "user.note": b"hello"}
+    headers = {f"SCHILY.xattr.{name}": value.decode() for name, value in attributes.items()}
+    data = tar(
+        entry("ping", b"elf", mode=0o4755, uid=70000, gid=12, uname="root", pax_headers=headers),
+        entry("tmp", type=tarfile.DIRTYPE, mode=0o1777),
+        entry("null", type=tarfile.CHRTYPE, devmajor=1, devminor=3),
+        entry("newer", mtime=MTIME + 5),
+    )
+    root = root_of(import_image(store, as_source(data), "a"))
+    status = (root / "ping").stat()
+    assert (status.st_mode, status.st_uid, status.st_gid, status.st_mtime) == (0o104755, 70000, 12, MTIME)
+    assert {name: os.getxattr(root / "ping", name) for name in attributes} == attributes
+    assert [path.stat().st_mode for path in (root, root / "tmp")] == [0o40755, 0o41777]
+    assert (root / "null").stat().st_rdev == os.makedev(1, 3)
+    assert (root / "newer").stat().st_mtime == MTIME + 5
+
+
+def test_a_global_header_missing_parents_and_odd_names_are_imported(store, as_source, root_of):
+    names = ["/".join(["d" * 200] * 5), "no/parents/here", NOT_UTF8, "-rf $(x) 'y'\n"]
+    data = tar(*(entry(name, os.fsencode(name)) for name in names), pax_headers={"comment": "from git"})
+    root = root_of(import_image(store, as_source(data), "a"))
+    assert [(root / name).read_bytes() for name in names] == list(map(os.fsencode, names))
+    assert (root / "no/parents").stat().st_mode == 0o40755
+    assert len(os.listdir(root)) == 4
+
+
+@pytest.mark.parametrize("attack", ["dots", "absolute", "symlink", "relative symlink", "hard link"])
+def test_no_entry_is_written_outside(store, as_source, tmp_path, attack):
+    (outside := tmp_path / "outside").mkdir()
+    (outside / "x").write_text("untouched")
+    upward = "../" * 20 + str(outside)[1:]
+    entries = {
+        "dots": [entry(f"{upward}/x", b"evil")],
+        "absolute": [entry(f"{outside}/x", b"evil")],
+        "symlink": [symlink("door", outside), entry("door/x", b"evil")],
+        "relative symlink": [symlink("door", upward), entry("door/x", b"evil")],
+        "hard link": [hard_link("door", f"{upward}/x"), entry("door", b"evil")],
+    }
+    with contextlib.suppress(ImportFailed):
+        import_image(store, as_source(tar(*entries[attack])), "a")
+    assert [(path.read_text(), path.stat().st_nlink) for path in outside.iterdir()] == [("untouched", 1)]
+
+
+def test_layers_apply_as_the_oci_specification_says(store, layout, root_of):
+    layers = [
+        tar(
+            *(directory("again"), entry("again/old"), directory("opaque"), entry("opaque/old")),
+            *(entry("file", b"first"), symlink("link", "file"), hard_link("link2", "link")),
+            *(directory("usr/lib"), symlink("lib", "usr/lib")),
+        ),
+        tar(entry(".wh.again"), entry("opaque/.wh..wh..opq"), entry("opaque/new"), hard_link("twin", "file")),
+        tar(directory("again"), entry("again/new"), entry("file", b"second"), entry("lib/x", b"x")),
+    ]
+    root = root_of(import_image(store, layout.add_image("a", list(map(layout.add_layer, layers))), "a"))
+    assert os.listdir(root / "again") == os.listdir(root / "opaque") == ["new"]
+    assert [(root / name).read_bytes() for name in ("twin", "file")] == [b"first", b"second"]
+    assert [os.readlink(root / name) for name in ("link2", "lib")] == ["file", "usr/lib"]
+    assert (root / "usr/lib/x").read_bytes() == b"x"
+
+
+def test_zstd_layers_of_several_frames_are_imported(store, layout, root_of):
+    data = tar(entry("big", noise(100_000)))
+    frames = b"".join(zstandard.compress(data[at : at + 30_000]) for at in range(0, len(data), 30_000))
+    layers = [layout.add_layer(tar(entry("small", b"s"))), layout.add_layer(data, zstd=frames)]
+    root = root_of(import_image(store, layout.add_image("a", layers), "a"))
+    assert [(root / name).read_bytes() for name in ("small", "big")] == [b"s", noise(100_000)]
+
+
+@pytest.mark.parametrize("kind", ["oci", "oci-archive", "docker-archive"])
+def test_each_saved_form_keeps_the_settings_even_from_an_odd_path(store, layout, tmp_path, root_of, kind):
+    run = {"Env": ["A=b=c", "E="], "User": "7:8", "WorkingDir": "/w", "Entrypoint": ["e"], "Cmd": ["c", "d"]}
+    source = layout.add_image("a", [layout.add_layer(tar(entry("f", b"x")))], config=run)
+    subprocess.run(["skopeo", "copy", "-q", source, f"{kind}:{tmp_path}/saved:app:1"], check=True)
+    path = (tmp_path / "saved").rename(tmp_path / "my image:1 é")
+    manifest = import_image(store, f"{kind}:{path}", "a")
+    assert manifest.config == ImageConfig({"A": "b=c", "E": ""}, "7:8", "/w", ("e",), ("c", "d"))
+    assert (root_of(manifest) / "f").read_bytes() == b"x"
+    with pytest.raises(InvalidSpec, match=f"import it as {kind}:"):
+        import_image(store, path, "b")
+
+
+def test_a_sparse_file_costs_no_space(store, tmp_path, root_of):
+    (tree := tmp_path / "tree").mkdir()
+    with open(tree / "lastlog", "wb") as file:
+        file.seek(64 * MIB)
+        file.write(b"end")
+    subprocess.run(["tar", "-czSf", tmp_path / "root.tgz", "-C", tree, "."], check=True)
+    manifest = import_image(store, tmp_path / "root.tgz", "a")
+    assert (root_of(manifest) / "lastlog").read_bytes() == bytes(64 * MIB) + b"end"
+    assert sum(contents(store).values()) < 10_000
+
+
+def test_a_changed_directory_adds_about_the_change_under_any_name(store, tmp_path):
+    (tree := tmp_path / "tree").mkdir()
+    for number in range(200):
+        (tree / f"file-{number}").write_bytes(noise(50_000 + number, number))
+    first = import_image(store, tree, "a")
+    assert import_image(store, tree, "same").layers == first.layers
+    for name in ("a", "b"):
+        before = packed_bytes(store)
+        (tree / f"file-100{name}").write_bytes(noise(100_000, name))
+        import_image(store, tree, name)
+        assert packed_bytes(store) - before < 600_000
+
+
+def test_a_sibling_is_found_by_its_layers_behind_many_other_imports(store, layout, tmp_path):
+    base = layout.add_layer(tar(entry("base", noise(4 * MIB))))
+    import_image(store, layout.add_image("a", [base, layout.add_layer(tar(entry("a")))]), "a")
+    for number in range(4):
+        (tmp_path / "other.tar").write_bytes(tar(entry(f"other-{number}")))
+        import_image(store, tmp_path / "other.tar", f"other-{number}")
+    import_image(store, layout.add_image("b", [base, layout.add_layer(tar(entry("b")))]), "b")
+    assert packed_bytes(store) < 4.5 * MIB
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        (b"", "tar"),
+        (b"just some text\n" * 100, "does not look like a tar"),
+        (tar(entry("f", noise(50_000)))[:20_000], "Unexpected EOF"),
+        (gzip.compress(tar(entry("f", noise(50_000))))[:20_000], "Unexpected EOF"),
+    ],
+    ids=["empty", "text", "cut", "cut gzip"],
+)
+def test_a_bad_tar_is_named_and_stores_nothing(store, tmp_path, data, cause):
+    (tmp_path / "bad.tar").write_bytes(data)
+    with pytest.raises(ImportFailed, match=rf"\A.*bad\.tar.*{cause}.*\Z"):
+        import_image(store, tmp_path / "bad.tar", "a")
+    assert contents(store) == {}
+
+
+def test_a_bad_image_is_named_and_stores_nothing(store, layout, tmp_path):
+    layer = layout.add_layer(tar(entry("f", noise(5000))))
+    with pytest.raises(ImportFailed, match="linux/s390x"):
+        import_image(store, layout.add_image("foreign", [layer], architecture="s390x"), "a")
+    source = layout.add_image("good", [layer])
+    with pytest.raises(ImportFailed, match="nope"):
+        import_image(store, f"oci:{layout.path}:nope", "a")
+    (layout.path / "blobs" / layer["digest"].replace(":", "/")).write_bytes(gzip.compress(tar()))
+    with pytest.raises(ImportFailed, match=r"(?i)digest"):
+        import_image(store, source, "a")
+    with pytest.raises(ImageNotFound, match="docker://REF"):
+        import_image(store, "debian:12", "a")
+    with pytest.raises(InvalidSpec, match="holds the"):
+        import_image(store, tmp_path, "a")
+    assert contents(store) == {}
+
+
+def test_a_layer_stacks_over_a_base_unless_it_would_hide_a_link(store, tmp_path, root_of, mount):
+    (tmp_path / "base.tar").write_bytes(tar(entry("usr/lib/libc", b"c"), symlink("lib", "usr/lib")))
+    base = import_image(store, tmp_path / "base.tar", "base")
+    (tmp_path / "kit/lib").mkdir(parents=True)
+    (tmp_path / "kit/lib/x").write_text("x")
+    with pytest.raises(InvalidSpec, match=r"/lib of kit would hide .* -> usr/lib of base; .* to /usr/lib"):
+        stack([base, import_image(store, tmp_path / "kit", "kit")], ["base", "kit"])
+
+    (tmp_path / "kit/usr").mkdir()
+    shutil.move(tmp_path / "kit/lib", tmp_path / "kit/usr")
+    kit = import_image(store, tmp_path / "kit", "kit")
+    assert stack([base, kit]) == stack([base, kit, kit]) == (*base.layers, *kit.layers)
+    merged = mount("-t", "overlay", "-o", f"lowerdir={root_of(kit)}:{root_of(base)}", "overlay")
+    assert sorted(os.listdir(merged / "lib")) == ["libc", "x"]
+
+
+def test_too_many_layers_or_none_are_refused():
+    with pytest.raises(InvalidSpec, match="limit of 8"):
+        stack([Manifest(layers=(Blob(f"{number:064}", 1),)) for number in range(9)])
+    with pytest.raises(InvalidSpec, match="kernel holds no file system"):
+        stack([Manifest()], ["kernel"])
+
+
+def test_a_config_with_a_malformed_digest_gives_no_tag_that_cannot_be_read(store, layout):
+    data = tar(entry("f", b"x"))
+    layer = layout.add_layer(data, zstandard.compress(data))
+    source = layout.add_image("odd", [layer], rootfs={"type": "layers", "diff_ids": ["sha512:" + "0" * 128]})
+    with pytest.raises(ImportFailed, match="SHA-256"):
+        import_image(store, source, "a")
+    assert contents(store) == {}
+
+
+@pytest.mark.parametrize("kind", ["oci-archive", "docker-archive"])
+@pytest.mark.parametrize("compress", [gzip.compress, zstandard.compress], ids=["gzip", "zstd"])
+def test_a_saved_image_may_be_compressed(store, layout, tmp_path, root_of, kind, compress):
+    source = layout.add_image("a", [layout.add_layer(tar(entry("f", data := noise(2 * MIB))))])
+    subprocess.run(["skopeo", "copy", "-q", source, f"{kind}:{tmp_path}/saved"], check=True)
+    (path := tmp_path / "packed").write_bytes(compress((tmp_path / "saved").read_bytes()))
+    assert (root_of(import_image(store, f"{kind}:{path}", "a")) / "f").read_bytes() == data
+    os.truncate(path, MIB)
+    with pytest.raises(ImportFailed, match="packed"):
+        import_image(store, f"{kind}:{path}", "a")

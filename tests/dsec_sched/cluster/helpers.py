@@ -1,0 +1,65 @@
+"""What the tests of a cluster share."""
+
+import contextlib
+import http.client
+import json
+
+import dsec
+from dsec.wire import cluster as wire
+from scripts.cluster import PORT
+from tests.dsec.nodes import eventually
+
+SMALL = {"backend": "container", "memory": "64M"}
+
+
+@contextlib.contextmanager
+def draining(cluster, *hosts, allow_process_loss=False):
+    def order(drain, state):
+        for host in hosts:
+            cluster.ask(host, wire.DRAIN, drain, host.name)
+        eventually(
+            lambda: all(cluster.states(by)[host.name] == state for by in cluster.hosts for host in hosts)
+        )
+
+    order(wire.Drain(allow_process_loss=allow_process_loss), "draining")
+    try:
+        yield
+    finally:
+        order(wire.Drain(undo=True), "up")
+
+
+def evict_elsewhere(cluster, box):
+    """Returns the host on which it then lies evicted. All else on its first host moves too."""
+    first = cluster.host_of(box)
+    with draining(cluster, first, allow_process_loss=True):
+        eventually(lambda: cluster.ask(first, wire.LEFT, None, first.name) == 0)
+    assert box.info().state == "evicted"
+    return cluster.host_of(box)
+
+
+def request(host, method, path, body=None, headers=None, token=None):
+    """As curl would. Returns the status and the answer."""
+    with contextlib.closing(http.client.HTTPConnection(host.machine.ip, PORT, timeout=60)) as connection:
+        shown = {"Authorization": f"Bearer {token}"} if token else {}
+        connection.request(method, path, body and json.dumps(body), shown | (headers or {}))
+        answer = connection.getresponse()
+        data = answer.read()
+        return answer.status, json.loads(data) if "json" in answer.headers["content-type"] else data.decode()
+
+
+def copies(cluster, id):
+    """The hosts whose disks have anything of the sandbox."""
+    return [host for host in cluster.hosts if (host.home.path / "sandboxes" / f"{id}.json").exists()]
+
+
+def is_lost(box):
+    try:
+        box.exec(["true"])
+    except dsec.SandboxLost as error:
+        return error.cause == "platform"
+    return False
+
+
+def assert_no_traceback(cluster):
+    for host in cluster.hosts:
+        assert "Traceback" not in host.log(), host.log()

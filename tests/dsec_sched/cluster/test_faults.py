@@ -1,0 +1,450 @@
+"""Each part of a cluster is killed, frozen and cut off in turn, under load. And what else takes long."""
+
+import contextlib
+import os
+import shutil
+import signal
+import subprocess
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import trio
+import trustme
+
+import dsec
+from dsec.wire import cluster as wire
+from dsec.wire import endpoints
+from dsec_sched.cluster.deeds import Deeds
+from dsec_sched.cluster.etcd import Etcd
+from scripts.cluster import BIN, CONTAINERS, SECRET, Cluster, apart, stopped
+from scripts.etcd_server import EtcdServer
+from tests.dsec.nodes import BASE, eventually
+from tests.dsec_sched.cluster.helpers import (
+    SMALL,
+    assert_no_traceback,
+    copies,
+    draining,
+    evict_elsewhere,
+    request,
+)
+
+pytestmark = pytest.mark.slow
+
+SETTINGS = """
+emulate = true
+[density]
+memory = "1G"
+prewarm = 0
+[cluster]
+backends = ["container", "fullvm"]
+restart_grace = "15s"
+"""
+
+
+@pytest.fixture(scope="module")
+def shared():
+    with Cluster(3, etcds=3, settings=SETTINGS) as cluster:
+        yield cluster
+        assert_no_traceback(cluster)
+
+
+class Trainer:
+    """Counts in a file. Every command that answers must show that each before it ran exactly once."""
+
+    def __init__(self, client, name, keyed):
+        self.client, self.name, self.keyed = client, name, keyed
+        self.steps = self.lost = self.unreachable = 0
+        self.made = set()
+        self.done = threading.Event()
+
+    def run(self):
+        while not self.done.is_set():
+            label = f"{self.name}-{self.steps}-{self.lost}-{self.unreachable}"
+            key = {"job": "faults", "key": label} if self.keyed else {}
+            try:
+                box = self.client.create(BASE, labels={"episode": label}, **key, **SMALL)
+                for count in range(1, 11):
+                    assert box.exec("echo >> /count; wc -l < /count").text == f"{count}\n"
+                    self.steps += 1
+                    self.done.wait(0.2)
+            except dsec.SandboxLost:
+                self.lost += 1
+            except dsec.Unreachable:
+                self.unreachable += 1
+            else:
+                self.made.add(label)
+                with contextlib.suppress(dsec.Unreachable):
+                    box.close()
+                    self.made.remove(label)
+
+
+@contextlib.contextmanager
+def load(cluster):
+    with contextlib.ExitStack() as stack, ThreadPoolExecutor() as threads:
+        orders = [cluster.hosts[n:] + cluster.hosts[:n] for n in range(3)] * 2
+        clients = [stack.enter_context(cluster.client(*order)) for order in orders]
+        name = os.urandom(4).hex()
+        trainers = [Trainer(client, f"{name}-{n}", keyed=n >= 3) for n, client in enumerate(clients)]
+        running = [threads.submit(trainer.run) for trainer in trainers]
+
+        def wait_for_progress():
+            before = [trainer.steps for trainer in trainers]
+            eventually(
+                lambda: (
+                    any(each.done() for each in running)
+                    or all(each.steps > steps for each, steps in zip(trainers, before, strict=True))
+                ),
+                60,
+            )
+
+        try:
+            wait_for_progress()
+            yield trainers
+            wait_for_progress()
+        finally:
+            for trainer in trainers:
+                trainer.done.set()
+        for each in running:
+            each.result()
+        labels = [box.info().labels.get("episode") for box in clients[0].list()]
+    labels = list(filter(None, labels))
+    assert len(labels) == len(set(labels))
+    assert len(labels) <= sum(trainer.unreachable + len(trainer.made) for trainer in trainers)
+
+
+def wait_for_state(cluster, host, state):
+    eventually(lambda: cluster.states(cluster.but(host)[0])[host.name] == state, 40)
+
+
+@contextlib.contextmanager
+def killed(host):
+    host.kill()
+    yield
+
+
+DEATHS = {
+    "killed": killed,
+    "frozen": lambda host: host.frozen(),
+    "cut off": lambda host: apart(host.machine),
+    "node frozen past its grace": lambda host: stopped(host.node_pid),
+}
+
+
+@pytest.mark.parametrize("death", DEATHS)
+def test_a_host_that_dies_under_load_loses_only_what_ran_on_it(cluster, death):
+    with cluster.client() as client:
+        box = client.create(BASE, **SMALL)
+        box.write_file("/file", b"old")
+        host = evict_elsewhere(cluster, box)
+    with cluster.client(*cluster.but(host)) as far, cluster.client(host) as near:
+        moved, stale = far.get(box.id), near.get(box.id)
+        with load(cluster):
+            with DEATHS[death](host):
+                wait_for_state(cluster, host, "dead")
+                assert moved.read_file("/file") == b"old"
+                moved.write_file("/file", b"new")
+            cluster.wait_whole()
+            assert stale.read_file("/file") == b"new"
+        assert copies(cluster, box.id) == [cluster.host_of(moved)] != [host]
+
+
+def node_killed(cluster):
+    (host := cluster.hosts[0]).end_node()
+    wait_for_state(cluster, host, "restarting")
+
+
+def node_frozen(cluster):
+    with stopped((host := cluster.hosts[1]).node_pid):
+        wait_for_state(cluster, host, "restarting")
+
+
+def node_cut_off_from_etcd(cluster):
+    with apart((host := cluster.hosts[2]).machine, *cluster.etcd_machines):
+        wait_for_state(cluster, host, "cut-off")
+        time.sleep(5)
+
+
+def two_nodes_cut_off_from_each_other(cluster):
+    with apart(cluster.hosts[0].machine, cluster.hosts[1].machine):
+        time.sleep(8)
+
+
+def one_etcd_killed(cluster):
+    cluster.etcds[0].kill()
+    time.sleep(8)
+    cluster.start_etcd(0)
+
+
+def each_etcd_frozen_in_turn(cluster):
+    for etcd in cluster.etcds:
+        with stopped(etcd.pid):
+            time.sleep(5)
+
+
+def one_etcd_cut_off(cluster):
+    with apart(cluster.etcd_machines[1]):
+        time.sleep(8)
+
+
+def all_of_etcd_frozen(cluster):
+    with stopped(*(etcd.pid for etcd in cluster.etcds)):
+        time.sleep(15)
+
+
+def s3_frozen(cluster):
+    with stopped(cluster.s3.pid):
+        time.sleep(8)
+
+
+def s3_cut_off(cluster):
+    with apart(cluster.origin):
+        time.sleep(8)
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        node_killed,
+        node_frozen,
+        node_cut_off_from_etcd,
+        two_nodes_cut_off_from_each_other,
+        one_etcd_killed,
+        each_etcd_frozen_in_turn,
+        one_etcd_cut_off,
+        all_of_etcd_frozen,
+        s3_frozen,
+        s3_cut_off,
+    ],
+)
+def test_a_fault_that_passes_loses_no_sandbox(cluster, fault):
+    with load(cluster) as trainers:
+        fault(cluster)
+        cluster.wait_whole()
+    assert [trainer.lost for trainer in trainers] == [0] * len(trainers)
+
+
+def test_a_killed_mount_is_replaced_and_is_a_peer_again(cluster):
+    host = cluster.hosts[0]
+    with load(cluster):
+        os.kill(host.mount_pid, signal.SIGKILL)
+        stats = "stats", "--json", str(host.home.mountpoint)
+        eventually(lambda: host.run("dsec-fs", *stats, check=False).stdout.count("10.77.0.") == 3)
+    assert set(cluster.states(host).values()) == {"up"}
+
+
+def test_a_drain_moves_a_running_vm_with_its_processes(cluster):
+    with cluster.client() as client:
+        box = client.create(BASE, backend="fullvm", memory="256M")
+        shell, host = box.shell(), cluster.host_of(box)
+        shell.run("secret=42")
+        with draining(cluster, host):
+            host.run("dsec-sched", "drain", host.name)
+        assert shell.run("echo $secret").text == "42\n"
+        assert cluster.host_of(box) != host
+        assert not box.info().processes_lost
+
+
+def test_an_evicted_sandbox_wakes_where_there_is_room(cluster):
+    with cluster.client() as client:
+        box = client.create(BASE, **SMALL)
+        box.write_file("/file", b"kept")
+        host = evict_elsewhere(cluster, box)
+        hog = "python3 -c 'import time; a = b\"x\" * (1 << 30); time.sleep(600)'"
+        with draining(cluster, *cluster.but(host)):
+            client.create(BASE, backend="container", memory="900M").spawn(hog.replace("1 << 30", "860 << 20"))
+            client.create(BASE, backend="container", memory="900M").spawn(hog.replace("1 << 30", "200 << 20"))
+            eventually(lambda: max(m.used for m in cluster.ask(host, wire.MEMBERS, None)) > 950 << 20, 60)
+        cluster.wait_whole()
+        time.sleep(3)  # for the others to report that they take work again
+        assert box.read_file("/file") == b"kept"
+        assert f"moved from {host.name}, which had no room" in box.info().placement
+
+
+def test_a_held_sandbox_on_another_node_lives_as_long_as_its_caller(cluster):
+    entry, second = cluster.hosts[:2]
+    env = os.environ | {"DSEC_URL": f"{entry.url},{second.url}", "DSEC_TOKEN": cluster.token}
+    command = [BIN / "dsec-vm", "run", "--backend=container", BASE, "--", "sh", "-c", "echo up; sleep 600"]
+    with cluster.client(second) as client, contextlib.ExitStack() as stack:
+        with draining(cluster, entry, second):
+            run = stack.enter_context(subprocess.Popen(command, env=env, stdout=subprocess.PIPE))
+            stack.callback(run.kill)
+            assert run.stdout.readline() == b"up\n"
+        entry.end_node()
+        cluster.wait_whole()
+        time.sleep(5)
+        assert len(client.list()) == 1
+        assert run.poll() is None
+        run.kill()
+        eventually(lambda: not client.list(), 10)
+
+
+def test_members_and_etcd_speak_tls(tmp_path, monkeypatch):
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(ca := tmp_path / "ca.pem")
+    addresses = [f"10.77.0.{n}" for n in range(1, 8)]
+    authority.issue_cert(*addresses).private_key_and_cert_chain_pem.write_to_path(
+        cert := tmp_path / "cert.pem"
+    )
+    monkeypatch.setenv("DSEC_CA", str(ca))
+    settings = f'[access]\ntls_cert = "{cert}"\n{CONTAINERS}ca = "{ca}"\n'
+    with Cluster(0, etcds=0, settings=settings, s3=False, start=False) as cluster, cluster.outside.entered():
+        etcd = cluster.enter_context(EtcdServer(cluster.outside.ip, tmp_path))
+        etcd.start()
+        etcd.wait_ready()
+        first, second = cluster.add_host("https"), cluster.add_host("https")
+        flags = ["--etcd", etcd.url, "--store", cluster.store]
+        assert "not trusted" in first.run("dsec-sched", "init", *flags, check=False).stderr
+        flags += ["--etcd-ca", str(ca), "--etcd-cert", str(cert)]
+        for host, verb in ((first, "init"), (second, "join")):
+            host.run("dsec-sched", verb, *flags, "--name", host.name, DSEC_CLUSTER_SECRET=SECRET)
+        cluster.token = first.run("dsec-sched", "token", "create", "default", "--admin").stdout.strip()
+        cluster.wait_whole()
+        with cluster.client(first) as client, draining(cluster, first), client.create(BASE, **SMALL) as box:
+            assert (box.exec("echo hi").text, box.info().node) == ("hi\n", second.name)
+        assert_no_traceback(cluster)
+
+
+def test_a_paused_job_moves_and_resumes_and_its_script_replays_through_another_node(cluster):
+    def episode(client, key):
+        box = client.create(BASE, job="moving", key=key, **SMALL)
+        return box, box.exec("head -c 8 /dev/urandom | tee /file").stdout
+
+    with cluster.client(cluster.hosts[0]) as first, cluster.client(cluster.hosts[1]) as second:
+        before = [episode(first, f"k{n}") for n in range(4)]
+        first.job("moving").pause()
+        evict_elsewhere(cluster, before[0][0])
+        second.job("moving").resume()
+        assert {box.info().state for box, _ in before} == {"running"}
+        for n, (old, output) in enumerate(before):
+            box, again = episode(second, f"k{n}")
+            assert (box.id, again, box.read_file("/file")) == (old.id, output, output)
+            box.finish(reward=n)
+        assert episode(first, "k0")[1] == before[0][1]
+        first.job("moving").close()
+        assert sorted(each.reward for each in second.job("moving").trajectories()) == [0, 1, 2, 3]
+
+
+def test_the_copy_that_a_cut_off_node_still_has_does_not_expire_the_sandbox(cluster):
+    with cluster.client() as client:
+        box = client.create(BASE, job="expiry", key="k", **SMALL)
+        host = evict_elsewhere(cluster, box)
+        box.set_ttl(ttl := 15)
+    due = time.monotonic() + ttl
+    with cluster.client(*cluster.but(host)) as far:
+        with apart(host.machine, *cluster.etcd_machines):
+            wait_for_state(cluster, host, "cut-off")
+            (moved := far.get(box.id)).set_ttl("1h")
+            time.sleep(max(due + 2 - time.monotonic(), 0))
+        cluster.wait_whole()
+        assert "has expired" not in host.log()
+        moved.finish(reward=1)
+        assert next(iter(far.job("expiry").trajectories())).status == "finished"
+
+
+def test_nothing_is_left_in_etcd_or_the_store_of_a_sandbox_that_ended_while_evicted(cluster):
+    with cluster.client() as client:
+        closed, expired = (client.create(BASE, job="tidy", key=key, **SMALL) for key in "ab")
+        for box in (closed, expired):
+            evict_elsewhere(cluster, box)
+        closed.close()
+        expired.set_ttl(0.1)
+        eventually(lambda: expired.info().state == "expired")
+        expired.close()
+
+    async def left():
+        with contextlib.closing(Etcd([cluster.etcds[0].url], None, "/dsec/")) as etcd:
+            return [item.key for folder in ("deeds", "held", "keys") for item in (await etcd.list(folder))[0]]
+
+    eventually(lambda: not trio.run(left))
+    names = "from dsec_fs.store import Store; print(*Store('s3://dsec').origin.list('tags'))"
+    tags = cluster.hosts[0].run("python", "-c", names).stdout
+    assert "base" in tags
+    assert closed.id not in tags
+    assert expired.id not in tags
+
+
+def test_a_create_that_is_retried_as_its_node_dies_finds_its_evicted_sandbox(cluster):
+    def create(host):
+        body, key = {"spec": {"image": BASE, **SMALL}}, {"Idempotency-Key": "late"}
+        return request(host, "POST", "/v1/sandboxes", body, key, cluster.token)[1]["id"]
+
+    with cluster.client() as client:
+        box = client.get(create(first := cluster.hosts[0]))
+        (host := evict_elsewhere(cluster, box)).kill()
+        with ThreadPoolExecutor() as threads:
+            again = threads.submit(create, cluster.but(host, first)[0])
+            assert [each.id for each in client.list()] == [box.id] == [again.result()]
+
+
+def test_a_sandbox_that_was_called_lost_stays_so_though_its_node_returns_with_a_save(cluster):
+    async def unsay_offer():
+        with contextlib.closing(Etcd([cluster.etcds[0].url], None, "/dsec/")) as etcd:
+            assert await (deeds := Deeds(etcd)).delete(await deeds.read(box.id))
+
+    with cluster.client() as client:
+        box = client.create(BASE, **SMALL)
+        (host := evict_elsewhere(cluster, box)).kill()
+        trio.run(unsay_offer)
+        wait_for_state(cluster, host, "dead")
+        cluster.wait_whole()
+        assert client.list() == copies(cluster, box.id) == []
+
+
+def test_nobody_waits_for_a_node_that_was_drained_and_ended(cluster):
+    host = cluster.hosts[0]
+    with draining(cluster, host), cluster.client(*cluster.but(host)) as client:
+        host.end_node(signal.SIGTERM)
+        assert client.list() == []
+        host.start()
+        host.wait_ready()
+
+
+def test_serve_alone_starts_a_cluster_and_the_home_stays_a_member():
+    with Cluster(2, settings="", s3=False, start=False) as cluster, cluster.outside.entered():
+        for host in cluster.hosts:
+            flags = "--listen", host.url.removeprefix("http://"), "--etcd", cluster.etcd_urls
+            host.start(*flags, DSEC_CLUSTER_SECRET=SECRET, DSEC_STORE=cluster.store)
+        for host in cluster.hosts:
+            host.wait_ready()
+        first, second = cluster.hosts
+        cluster.token = first.run("dsec-sched", "token", "create", "default").stdout.strip()
+        second.end_node()
+        second.start()
+        second.wait_ready()
+        eventually(lambda: list(cluster.states(second).values()) == ["up", "up"])
+        usable = tuple(each.backend for each in cluster.ask(first, endpoints.BACKENDS, None) if each.usable)
+        eventually(lambda: {each.backends for each in cluster.ask(first, wire.MEMBERS, None)} == {usable})
+
+        (copy := cluster.add_host()).home.private("cluster")
+        shutil.copytree(second.home.path / "cluster", copy.home.path / "cluster", dirs_exist_ok=True)
+        refused = copy.run("dsec-sched", "serve", "--listen", f"{copy.machine.ip}:7070", check=False)
+        assert f"is running at {second.url}" in refused.stderr
+
+        name = next(each.name for each in cluster.ask(first, wire.MEMBERS, None) if each.url == second.url)
+        assert "is not dead" in first.run("dsec-sched", "forget", name, check=False).stderr
+        second.stop()
+        eventually(lambda: cluster.states(first)[name] == "dead")
+        first.run("dsec-sched", "forget", name)
+        assert name not in cluster.states(first)
+
+
+def test_sandboxes_and_their_keys_outlast_the_loss_of_all_that_etcd_held():
+    with Cluster(2, s3=False) as cluster, cluster.outside.entered():
+        with cluster.client() as client:
+            evicted = client.create(BASE, **SMALL)
+            evicted.write_file("/file", b"kept")
+            evict_elsewhere(cluster, evicted)
+            keyed = client.create(BASE, job="amnesia", key="k", **SMALL)
+        cluster.etcds[0].wipe()
+        cluster.start_etcd()
+        for host in cluster.hosts:
+            host.end_node(signal.SIGTERM)
+        cluster.token = cluster.hosts[0].run("dsec-sched", "token", "create", "default").stdout.strip()
+        cluster.wait_whole()
+        for host in cluster.hosts:
+            with cluster.client(host) as client:
+                assert client.create(BASE, job="amnesia", key="k", **SMALL).id == keyed.id
+                assert client.get(evicted.id).read_file("/file") == b"kept"
+        assert_no_traceback(cluster)

@@ -1,0 +1,223 @@
+"""`init`, `join` and `serve --etcd`, on real etcd, and the rules that need no cluster."""
+
+import contextlib
+import functools
+import json
+import os
+import shlex
+import tomllib
+
+import pytest
+import trio
+from click.testing import CliRunner
+
+import dsec
+from dsec_sched import settings
+from dsec_sched.access.quotas import Use
+from dsec_sched.access.settings import Allowance
+from dsec_sched.cli import cli
+from dsec_sched.cluster import loads, papers
+from dsec_sched.cluster.etcd import Etcd
+from dsec_sched.cluster.lease import Lease
+from dsec_sched.cluster.making import Promises
+from dsec_sched.cluster.member import open_cluster
+from dsec_sched.cluster.roster import Roster, Seat
+from dsec_sched.cluster.settings import Membership
+from dsec_sched.cluster.shares import Shares, share_taken
+from dsec_sched.cluster.verdicts import judge
+from dsec_sched.operations import KEY_SECONDS
+from dsec_sched.reports import Report
+from dsec_vmm.tasks import background
+from scripts.etcd_server import EtcdServer
+from scripts.scratch import scratch_home
+from scripts.servers import free_port
+
+
+@pytest.fixture(scope="module")
+def etcd():
+    with EtcdServer() as server:
+        server.start()
+        server.wait_ready()
+        yield server.url
+
+
+def sched(home, *arguments, **env):
+    env["DSEC_HOME"] = str(home.path)
+    return CliRunner().invoke(cli, arguments, env=env, catch_exceptions=False, standalone_mode=False).stdout
+
+
+@pytest.fixture
+def first(etcd, home):
+    """The home of a cluster's first host, and the flags and the secret with which to join it."""
+    flags = ["--etcd", f"http://127.0.0.1:{free_port()}, {etcd}/", "--prefix", os.urandom(4).hex()]
+    (home.path / "node.toml").write_bytes(b"\xef\xbb\xbf# mine\r\n[cluster]\r\ncompact = false\r\n")
+    told = json.loads(sched(home, "init", *flags, "--listen", "127.0.0.1:7070", "--json"))
+    return home, flags, told
+
+
+def test_the_line_that_init_prints_joins_a_host(first):
+    home, _, told = first
+    assert "# mine" in (text := (home.path / "node.toml").read_text())
+    assert tomllib.loads(text)["cluster"]["compact"] is False
+    assert (home.path / "cluster/secret").stat().st_mode & 0o777 == 0o600
+    variable, _, *arguments = shlex.split(told["join"])
+    with scratch_home() as second:
+        token = sched(second, "token", "create", "early").strip()
+        for _ in range(2):
+            sched(
+                second,
+                *arguments,
+                "--listen",
+                "127.0.0.1:7071",
+                DSEC_CLUSTER_SECRET=variable.partition("=")[2],
+            )
+        assert second.store == home.store
+        assert settings.load(second).listen == "127.0.0.1:7071"
+        assert papers.read(second).number != papers.read(home).number
+        assert token.split("_")[1] in sched(home, "token", "ls")
+
+
+def test_a_host_that_cannot_join_is_told_why_and_is_left_as_it_was(first, etcd, tmp_path):
+    _, flags, told = first
+    secret = {"DSEC_CLUSTER_SECRET": told["secret"]}
+    with scratch_home() as second:
+        for arguments, env, complaint in [
+            (["join"], secret, "give --etcd URL"),
+            (["join", *flags], {}, "set DSEC_CLUSTER_SECRET"),
+            (["join", *flags], {"DSEC_CLUSTER_SECRET": "wrong"}, "a cluster with another secret"),
+            (["init", *flags], {}, "already holds a cluster"),
+            (["join", "--etcd", etcd, "--prefix", "nobody"], secret, "holds no cluster"),
+            (["join", *flags, "--store", str(tmp_path)], secret, "is not the store of this cluster"),
+            (["join", *flags, "--name", "a/b"], secret, "is not 1 to 63 letters"),
+            (["join", *flags, "--listen", "7070"], secret, "--listen"),
+            (["join", "--etcd", f"127.0.0.1:{free_port()}"], secret, "etcd does not answer .*refused"),
+        ]:
+            with pytest.raises(dsec.Error, match=complaint):
+                sched(second, *arguments, **env)
+        assert papers.read(second) is None
+        assert not (second.path / "node.toml").exists()
+
+
+async def test_loads_spread_by_the_digest_and_without_it_once_it_is_stale(etcd, tmp_path, monkeypatch):
+    monkeypatch.setattr(loads, "LARGE", 3)
+    granted, members = dict.fromkeys("abc", 1), {}
+
+    def measure(name):
+        return loads.Load(Report(name, ("container",), 100, granted[name], 0, 0, 0))
+
+    async def rounds(names):
+        for name in names:
+            await members[name][1].exchange()
+        return {name: load.report.granted for name, load in members["c"][1].known.items()}
+
+    with contextlib.closing(Etcd([etcd], None, "/loads/")) as client:
+        for name in granted:
+            roster = Roster(client, name, tmp_path / name)
+            seat = Seat(name=name, number=ord(name), home=name, url="", release="", processor="", grace=0)
+            await (lease := Lease(client, roster, seat)).renew()
+            members[name] = (
+                roster,
+                loads.Loads(client, roster, lease, functools.partial(measure, name), lambda _: False),
+            )
+        for roster, _ in members.values():
+            await roster.refresh()
+        assert await rounds("bcac") == {"a": 1, "b": 1}
+        granted["b"] = 2
+        assert await rounds("bc") == {"a": 1, "b": 1}
+        assert await rounds("ac") == {"a": 1, "b": 2}
+        granted["b"] = 3
+        monkeypatch.setattr(loads, "_DIGEST_SECONDS", 0)
+        assert await rounds("bc") == {"a": 1, "b": 3}
+
+
+async def test_history_is_compacted_and_a_watch_from_before_starts_anew(etcd, tmp_path, monkeypatch):
+    monkeypatch.setattr(loads, "_COMPACT_SECONDS", 0.01)
+    with contextlib.closing(Etcd([etcd], None, "/compact/")) as client:
+        roster = Roster(client, "a", tmp_path / "a")
+        seat = Seat(name="a", number=1, home="a", url="", release="", processor="", grace=0)
+        await (lease := Lease(client, roster, seat)).renew()
+        load = loads.Load(Report("a", ("container",), 100, 0, 0, 0, 0))
+        await (mine := loads.Loads(client, roster, lease, lambda: load, lambda _: False)).exchange()
+        async with background() as nursery:
+            nursery.start_soon(mine.compact)
+            ended = False
+            while not ended:  # only a watch of what has been compacted ends
+                with trio.move_on_after(0.2):
+                    await client.watch("roster", 1, lambda _: None)
+                    ended = True
+            nursery.start_soon(roster.follow)
+            await client.revoke(lease.id)
+            while roster.leased:
+                await roster.wait_changed(0.1)
+        assert list(roster.seats) == ["a"]
+
+
+async def test_with_etcd_down_a_node_admits_its_share_of_what_was_free(tmp_path):
+    with contextlib.closing(Etcd([f"127.0.0.1:{free_port()}"], None, "/down/")) as client:
+        roster = Roster(client, "a", tmp_path / "a")
+        for name in "abc":
+            roster.seats[name] = Seat(name=name, number=0, home="", url="", release="", processor="", grace=0)
+        load = loads.Load(Report("a", ("container",), 100, 0, 0, 0, 0), use={"p": Use(20)})
+        mine = loads.Loads(
+            client, roster, Lease(client, roster, roster.seats["a"]), lambda: load, lambda _: False
+        )
+        mine.told, mine.known = load, {"b": load, "c": load}
+        shares = Shares(mine, roster, lambda _: Allowance(sandboxes=91))
+        assert await shares.elsewhere("p", Use(31)) == Use(40)
+        with pytest.raises(dsec.NoCapacity, match="with etcd down, the node a has used its share"):
+            await shares.elsewhere("p", Use(32))
+
+
+def test_a_member_does_not_start_on_another_store(first, tmp_path, monkeypatch):
+    async def start():
+        async with open_cluster(home, settings.load(home)):
+            pass
+
+    home, _, _ = first
+    note = home.store_note.read_text()
+    monkeypatch.setenv("DSEC_STORE", str(tmp_path))
+    with pytest.raises(dsec.InvalidSpec, match="is not the store of this cluster"):
+        trio.run(start)
+    assert home.store_note.read_text() == note
+
+
+def test_newer_papers_are_refused_by_name(home):
+    (home.private("cluster") / "papers.json").write_text('{"version": 2, "name": []}')
+    with pytest.raises(dsec.Error, match="format version 2"):
+        papers.read(home)
+
+
+@pytest.mark.parametrize("given", ["a:1,http://b:2/", (" a:1 ", "b:2", "a:1"), ("a:1, b:2,",)])
+def test_endpoints_may_be_written_in_any_usual_way(given):
+    assert Membership(etcd=given).endpoints() == ("http://a:1", "http://b:2")
+
+
+@pytest.mark.parametrize(
+    ("node", "mount", "silent_for", "finding"),
+    [
+        (True, False, 99, "cut-off"),
+        (False, True, 19, "restarting"),
+        (False, True, 21, "dead"),
+        (False, False, 0, "dead"),
+    ],
+)
+def test_a_member_without_a_lease_is_dead_only_if_its_sandboxes_are_out_of_reach(
+    node, mount, silent_for, finding
+):
+    assert judge(node=node, mount=mount, silent_for=silent_for, grace=20) == finding
+
+
+def test_a_promise_is_never_lowered_and_is_kept_as_long_as_a_key():
+    promises = Promises()
+    promises.make("a", 5, 0)
+    promises.make("a", 3, 1)
+    promises.make("b", 1, KEY_SECONDS)
+    assert promises.highest("a") == 5
+    promises.make("b", 1, KEY_SECONDS + 2)
+    assert promises.highest("a") == 0
+
+
+def test_the_share_of_a_quota_is_that_of_its_tightest_measure():
+    quota = Allowance(sandboxes=100, cpus=10)
+    assert share_taken(quota, Use(50, 2000, 1 << 40), Use(5, 4000, 1 << 40)) == 0.5
+    assert share_taken(quota, Use(100), Use(1)) > 1

@@ -1,0 +1,57 @@
+"""What may overtake a commit while the sandbox stands still."""
+
+import signal
+import sys
+
+import pytest
+import trio
+
+import dsec
+from dsec_vmm.commit.layer import Layer
+from dsec_vmm.host import open_host
+
+DIE_IN_MID_COMMIT = """
+import os, signal, sys, trio, dsec
+from dsec_vmm.host import open_host
+from dsec_vmm.commit.layer import Layer
+
+async def main():
+    async with open_host(durable=True) as host:
+        box = await host.start(dsec.Spec("dsec/base", backend=sys.argv[1], memory="256M"), "box")
+        await box.write_file("/file", os.urandom(8 << 20))
+        await box.spawn(["cat"])
+        Layer._add = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+        await box.commit("never")
+
+trio.run(main)
+"""
+
+
+@pytest.mark.parametrize("backend", ["container", pytest.param("fullvm", marks=pytest.mark.slow)])
+async def test_the_next_host_sets_a_sandbox_going_whose_commit_was_killed(durable_home, backend):
+    killed = await trio.run_process([sys.executable, "-c", DIE_IN_MID_COMMIT, backend], check=False)
+    assert killed.returncode == -signal.SIGKILL
+    async with open_host(durable=True) as host:
+        box = host.sandboxes["box"]
+        (echo,) = map(box.process, await box.processes())
+        await echo.write(b"going")
+        await echo.close_stdin()
+        assert (await echo.wait()).stdout == b"going"
+        assert "never:latest" not in host.store.names()
+        assert await box.commit("later") == "later:latest"
+
+
+async def test_a_close_that_overtakes_a_commit_leaves_no_image(prebuilt_home, monkeypatch, nursery):
+    add_below = Layer.add_below
+
+    def close_and_add(*arguments):
+        trio.from_thread.run_sync(nursery.start_soon, box.close)
+        trio.from_thread.run(box.wait_lost)
+        add_below(*arguments)
+
+    monkeypatch.setattr(Layer, "add_below", close_and_add)
+    async with open_host() as host:
+        box = await host.start(dsec.Spec("dsec/base", backend="container"))
+        with pytest.raises(dsec.SandboxNotFound):
+            await box.commit("never")
+        assert "never:latest" not in host.store.names()

@@ -1,0 +1,93 @@
+"""Grants, the balloon and the disk's limit on real VMs."""
+
+import pytest
+import trio
+
+import dsec
+from dsec_vmm.density.settings import Resources
+from dsec_vmm.host import open_host
+from tests.dsec_vmm.density.wardens import MIB, until
+from tests.integration.probes import VMS, output
+
+TOTAL = "grep MemTotal /proc/meminfo"
+
+
+@pytest.mark.parametrize("backend", VMS)
+@pytest.mark.slow_on("fullvm")
+async def test_a_vm_stalls_survives_a_pause_meanwhile_and_gives_back_what_it_frees(host, warden, backend):
+    warden.grant = 1024 * MIB
+    box = await host.start(dsec.Spec("dsec/base", backend=backend))
+    meter, total = box.meter, await output(box, TOTAL)
+    grant = meter.measure().needed + 24 * MIB
+    meter.set_grant(grant)
+    filling = await box.spawn("dd if=/dev/zero of=/dev/shm/file bs=1M count=48")
+    await until(lambda: meter.usage.stalled)
+    assert meter.measure().held < grant * 1.25
+
+    await box.pause()
+    assert (meter.grant, meter.usage.held) == (0, 0)
+    assert (await filling.wait()).exit_code == 0
+    await output(box, "dd if=/dev/zero of=/dev/shm/file bs=1M count=96")
+    full = meter.measure().needed
+    await output(box, "rm /dev/shm/file")
+    await until(lambda: meter.measure().needed < full - 48 * MIB)  # the last 32 are not worth a sweep
+    await until(lambda: not meter._sweeper.is_pending)
+    assert await output(box, f"{TOTAL}; cat /sys/fs/cgroup/sandbox/memory.high") == f"{total}\nmax"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", VMS)
+async def test_a_burst_in_the_middle_of_a_sweep_is_not_killed(host, warden, backend, monkeypatch):
+    warden.grant = None
+    box = await host.start(dsec.Spec("dsec/base", backend=backend, memory="256M"))
+    burst = await box.spawn("read; dd if=/dev/zero of=/dev/null bs=140M count=1")
+    inflated = trio.Event()
+
+    async def slowly_looking(look=box.meter._sweeper._look):
+        if await box.meter._sweeper._balloon.size() > 100 * MIB and not inflated.is_set():
+            inflated.set()
+            monkeypatch.undo()
+            await trio.sleep(2)  # as a busy host might
+        return await look()
+
+    monkeypatch.setattr(box.meter._sweeper, "_look", slowly_looking)
+    monkeypatch.setattr("dsec_vmm.density.balloon.surplus", lambda history, look: look.free or 1 << 30)
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(box.meter.squeeze)
+        await inflated.wait()
+        await burst.write(b"\n")
+        result = await burst.wait()
+    assert (result.exit_code, result.oom_killed) == (0, False), result
+
+
+@pytest.mark.slow
+async def test_a_sweep_that_is_cut_short_is_ended_later(host, warden):
+    warden.grant = None
+    box = await host.start(dsec.Spec("dsec/base", backend="fullvm"))
+    total = await output(box, TOTAL)
+    await output(box, "dd if=/dev/zero of=/file bs=1M count=64")
+    full = box.meter.measure().needed
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(box.meter.squeeze)
+        balloon = box._life.backend.balloon(box._life.cell, box._life.record.plan)
+        while not await balloon.size():  # noqa: ASYNC110
+            await trio.sleep(0.01)
+        (twin,) = await box.fork()
+    for each in (box, twin):
+        while await output(each, f"{TOTAL}; cat /sys/fs/cgroup/sandbox/memory.high") != f"{total}\nmax":  # noqa: ASYNC110
+            await trio.sleep(0.3)
+    await output(box, "cat /file >/dev/null")
+    assert (await box.meter.squeeze()).held < full - 32 * MIB
+
+
+@pytest.mark.parametrize(
+    "backend", ["container", "fullvm", pytest.param("microvm", marks=[pytest.mark.kvm, pytest.mark.slow])]
+)
+async def test_the_disk_is_held_to_its_rate(warm_home, backend):
+    resources = Resources(disk_rate=4 * MIB)
+    async with open_host(warm_home, durable=True, resources=resources) as host:
+        box = await host.start(dsec.Spec("dsec/base", backend=backend))
+        start = trio.current_time()
+        await output(box, "dd if=/dev/zero of=/file bs=1M count=8 conv=fsync")
+        assert trio.current_time() - start > 0.8  # a bucket holds a second's worth at most
+        await box.close()

@@ -1,0 +1,172 @@
+import signal
+from unittest import mock
+
+import anyio
+import pytest
+from inspect_ai import Task, eval
+from inspect_ai.dataset import Sample
+from inspect_ai.log import read_eval_log
+from inspect_ai.model import ModelOutput, ModelUsage, get_model
+from inspect_ai.scorer import includes
+from inspect_ai.solver import generate, solver, use_tools
+from inspect_ai.tool import bash, tool
+from inspect_ai.util import SandboxEnvironmentSpec, sandbox
+from inspect_ai.util._sandbox import self_check
+from outages import impatient, node_stalled, sandboxes
+
+import dsec
+
+ROOT_MAY = {
+    "test_read_file_not_allowed",
+    "test_write_text_file_without_permissions",
+    "test_write_binary_file_without_permissions",
+}
+
+
+@pytest.fixture(autouse=True)
+def _no_sandbox_is_left():
+    yield
+    assert sandboxes() == []
+
+
+def run(tmp_path, samples, box, tool=None, call="bash", **options):
+    """The model calls the tool with each sample's input, and answers with what it is shown."""
+
+    def model(messages, *_):
+        last = messages[-1]
+        if last.role == "user":
+            output = ModelOutput.for_tool_call("mockllm/model", call, {"command": last.text})
+        else:
+            output = ModelOutput.from_content("mockllm/model", last.error.type if last.error else last.text)
+        output.usage = ModelUsage()  # or the tokens are counted, with a tokenizer that is downloaded
+        return output
+
+    steps = [use_tools(tool or bash(timeout=1)), generate()]
+    task = Task(samples, solver=steps, scorer=includes(), sandbox=box)
+    scripted = get_model("mockllm/model", custom_outputs=model)
+    (log,) = eval(task, scripted, log_dir=str(tmp_path), display="none", **options)
+    return read_eval_log(log.location)
+
+
+def scores(log):
+    assert log.status == "success", log.error.traceback
+    return [sample.scores["includes"].value for sample in log.samples]
+
+
+def test_an_eval_finds_dsec_by_its_name_and_the_models_mistakes_are_its_own(tmp_path):
+    samples = [
+        Sample("cat given; cat made", target="onetwo", files={"given": "one"}, setup="printf two > made"),
+        Sample("ls given; getent hosts pypi.test || echo closed", target="closed"),
+        Sample("sleep 9", target="timeout"),
+        Sample("echo \0", target="NUL"),
+        Sample("echo wrong", target="right"),
+    ]
+    assert scores(run(tmp_path, samples, "dsec")) == [*"CCCCI"]
+
+
+def test_a_dockerfile_a_compose_file_and_a_config_each_describe_a_sandbox(tmp_path):
+    from dsec.integrations.inspect import DsecConfig
+
+    (tmp_path / "Dockerfile").write_text("FROM dsec/base\nCOPY . /task\nENV WORD=built")
+    service = "{build: ., environment: ['MORE=${SAMPLE_METADATA_MORE}'], mem_limit: 0.5gb, init: true}"
+    (tmp_path / "compose.yaml").write_text(f"services:\n  default: {service}")
+    configs = {
+        "built.": str(tmp_path / "Dockerfile"),
+        "built+.203.0.113.10": str(tmp_path / "compose.yaml"),
+        "given.": DsecConfig(env={"WORD": "given"}),
+    }
+    samples = [
+        Sample(
+            "echo $WORD$MORE.$(getent hosts pypi.test)",
+            target=target,
+            metadata={"more": "+"},
+            sandbox=SandboxEnvironmentSpec("dsec", config),
+        )
+        for target, config in configs.items()
+    ]
+    with mock.patch.object(
+        dsec.AsyncClient, "build", autospec=True, side_effect=dsec.AsyncClient.build
+    ) as build:
+        assert scores(run(tmp_path, samples, "dsec")) == [*"CCC"]
+    assert build.call_count == 2  # once for each source, though the log is among the files
+
+
+@pytest.mark.parametrize(
+    ("services", "why"),
+    [
+        ("{default: {image: dsec/base}, db: {image: '${SAMPLE_METADATA_X}'}}", "several: default, db"),
+        ("{default: {image: x, deploy: {resources: {reservations: {devices: [{count: 1}]}}}}}", "a GPU"),
+        ("{default: {image: x, volumes: ['/:/host']}}", "`volumes`"),
+    ],
+)
+def test_what_dsec_cannot_do_is_refused_by_name_before_any_sample(tmp_path, services, why):
+    (file := tmp_path / "compose.yaml").write_text(f"services: {services}")
+    log = run(tmp_path, [Sample("true")], ("dsec", str(file)))
+    assert why in log.error.message
+    assert not log.samples
+
+
+def test_an_outage_ends_the_sample_with_an_error_and_no_score(tmp_path):
+    @tool
+    def stalling():
+        async def execute(command: str):
+            """Runs a command.
+
+            Args:
+                command: What to run.
+            """
+            with node_stalled():
+                return (await sandbox().exec([command])).stdout
+
+        return execute
+
+    with impatient():
+        (sample,) = run(
+            tmp_path, [Sample("true")], "dsec", stalling(), "stalling", fail_on_error=False
+        ).samples
+    assert "Unreachable" in sample.error.message
+    assert not sample.scores
+
+
+def test_ctrl_c_leaves_no_sandbox(tmp_path):
+    @solver
+    def interrupted():
+        async def solve(state, generate):
+            if state.sample_id == 1:  # a second Ctrl-C would cut the clean-up short
+                signal.raise_signal(signal.SIGINT)
+            await sandbox().exec(["sleep", "600"])
+
+        return solve
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    task = Task([Sample("a"), Sample("b")], solver=interrupted(), sandbox="dsec")
+    logs = eval(task, "mockllm/model", log_dir=str(tmp_path), display="none")
+    assert [log.status for log in logs] in ([], ["cancelled"])
+
+
+@pytest.mark.parametrize("backend", ["container", "fullvm"])
+def test_the_self_check_passes(backend):
+    from dsec.integrations.inspect import DsecConfig, DsecSandbox
+
+    failures = {}
+
+    async def check(box, names):
+        for name in names:
+            try:
+                await getattr(self_check, name)(box)
+            except Exception as error:
+                failures[name] = repr(error)[:300]
+
+    async def check_all():
+        boxes = await DsecSandbox.sample_init("self check", DsecConfig(backend=backend), {})
+        waiting = [name for name in self_check.__all__ if "timeout" in name]
+        try:
+            assert boxes["default"].sandbox.backend == backend
+            async with anyio.create_task_group() as tasks:  # the checks that only sleep do so meanwhile
+                for names in ([name for name in self_check.__all__ if name not in waiting], *zip(waiting)):
+                    tasks.start_soon(check, boxes["default"], names)
+        finally:
+            await DsecSandbox.sample_cleanup("self check", None, boxes, False)
+
+    anyio.run(check_all)
+    assert set(failures) == ROOT_MAY, failures

@@ -1,0 +1,83 @@
+import gc
+import json
+import signal
+import subprocess
+import sys
+
+import pytest
+from minisweagent.agents.default import DefaultAgent
+from minisweagent.environments import get_environment
+from minisweagent.models.test_models import DeterministicModel, make_output
+from outages import impatient, node_stalled, sandboxes
+
+import dsec
+
+CLASS = "dsec.integrations.mini_swe_agent.DsecEnvironment"
+SUBMIT = "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"
+REPOSITORY = """
+git init -q
+printf 'def add(a, b):\\n    return a - b\\n' > sums.py
+printf 'from sums import add\\nassert add(2, 3) == 5\\n' > test_sums.py
+git add .
+"""
+
+
+def script(*commands):
+    return [make_output("", [{"command": command}], cost=0) for command in commands]
+
+
+def agent_of(*commands):
+    environment = get_environment({"environment_class": CLASS, "image": "dsec/base", "cwd": "/repo"})
+    model = DeterministicModel(outputs=script(*commands), cost_per_call=0)
+    return DefaultAgent(
+        model, environment, system_template="{{system}}", instance_template="{{task}} in {{cwd}}"
+    )
+
+
+def test_a_scripted_run_mends_a_repository_and_its_tests_pass():
+    agent = agent_of("python3 -B test_sums.py", "echo \0", "sed -i s/-/+/ sums.py", f"{SUBMIT}; git diff")
+    assert agent.env.execute({"command": REPOSITORY})["returncode"] == 0
+    ending = agent.run("mend add")
+    assert ending["exit_status"] == "Submitted"
+    assert "+    return a + b" in ending["submission"]
+    assert "AssertionError" in agent.messages[3]["content"]
+    assert agent.env.execute({"command": "python3 test_sums.py"})["returncode"] == 0
+    slow = agent.env.execute({"command": "echo so far; sleep 9"}, timeout=0.5)
+    assert (slow["output"], slow["extra"]["exception_type"]) == ("so far\n", "TimeoutExpired")
+    del agent
+    gc.collect()
+    assert sandboxes() == []
+
+
+def test_an_outage_ends_the_run_and_is_not_shown_to_the_model():
+    with impatient():
+        agent = agent_of("true", SUBMIT)
+    with node_stalled(), pytest.raises(dsec.Unreachable):
+        agent.run("anything")
+    assert agent.messages[-1]["extra"]["exit_status"] == "Unreachable"
+    agent.env.cleanup()
+
+
+def test_ctrl_c_leaves_no_sandbox():
+    program = f"""
+import signal
+from minisweagent.environments import get_environment
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+environment = get_environment({{"environment_class": {CLASS!r}, "image": "dsec/base"}})
+signal.setitimer(signal.ITIMER_REAL, 0.1)
+environment.execute({{"command": "sleep 600"}})
+"""
+    assert subprocess.run([sys.executable, "-c", program], check=False).returncode == -signal.SIGINT
+    assert sandboxes() == []
+
+
+def test_the_swebench_runner_starts_each_instances_image(tmp_path):
+    (tmp_path / "set").mkdir()
+    instance = {"instance_id": "one", "problem_statement": "say where", "image_name": "dsec/base"}
+    (tmp_path / "set/test.jsonl").write_text(json.dumps(instance))
+    model = {"model_class": "deterministic", "model_name": "script", "outputs": script(f"{SUBMIT}; pwd")}
+    (tmp_path / "model.yaml").write_text(json.dumps({"model": model}))
+    options = ["--subset", "set", "--split", "test", "-o", "out", "-c", "swebench.yaml", "-c", "model.yaml"]
+    subprocess.run([sys.executable, "-m", CLASS.rpartition(".")[0], *options], cwd=tmp_path, check=True)
+    assert json.loads((tmp_path / "out/preds.json").read_text())["one"]["model_patch"] == "/testbed\n"
+    assert sandboxes() == []

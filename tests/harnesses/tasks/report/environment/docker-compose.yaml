@@ -1,0 +1,4 @@
+services:
+  main:
+    environment:
+      WORD: ${NOT_SET:-sandbox}

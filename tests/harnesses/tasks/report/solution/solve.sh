@@ -1,0 +1,3 @@
+#!/bin/bash
+touch /left-by-the-agent
+echo "${WORD^^}" >/logs/artifacts/report

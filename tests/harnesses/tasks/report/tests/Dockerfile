@@ -1,0 +1,2 @@
+FROM dsec/base
+COPY test.sh /tests/

@@ -1,0 +1,58 @@
+"""Runs the files `check_*.py` beside this one, each in the harnesses' own Python, against one node."""
+
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+import dsec
+from scripts.harnesses import PYTHON, environment, node_outside
+
+
+@pytest.fixture(scope="module")
+def client():
+    with node_outside(), dsec.Client() as client:
+        yield client
+
+
+def check(client, folder, name, *options):
+    assert PYTHON.exists(), "run `python -m scripts.harnesses` first"
+    file = Path(__file__).with_name(f"check_{name}.py")
+    alone = ["-c", "/dev/null", "--noconftest", "-p", "no:cacheprovider", f"--basetemp={folder}/tmp"]
+    command = [PYTHON, "-m", "pytest", "-q", "--tb=short", "--show-capture=stdout", *alone, file, *options]
+    assert subprocess.run(command, env=environment(folder), cwd=folder, check=False).returncode == 0
+    assert client.list(all=True) == []
+
+
+def add_tmux(client, root):
+    """This host's tmux as a layer, with its own libraries and loader."""
+    program = shutil.which("tmux")
+    libraries = re.findall(r"(/\S+) \(0x", subprocess.check_output(["ldd", program], text=True))
+    (root / "opt/tmux").mkdir(parents=True)
+    for file in (program, *libraries):
+        shutil.copy(file, root / "opt/tmux")
+    (root / "usr/bin").mkdir(parents=True)
+    loader = "/opt/tmux/ld-linux-x86-64.so.2 --library-path /opt/tmux"
+    (root / "usr/bin/tmux").write_text(f'#!/bin/sh\nexec {loader} /opt/tmux/tmux "$@"\n')
+    (root / "usr/bin/tmux").chmod(0o755)
+    client.import_image(root, "tmux")
+
+
+def test_harbor(client, tmp_path):
+    add_tmux(client, tmp_path / "layer")
+    check(client, tmp_path, "harbor")
+
+
+def test_inspect(client, tmp_path):
+    check(client, tmp_path, "inspect", "-k", "not fullvm")
+
+
+@pytest.mark.slow
+def test_inspect_on_a_vm(client, tmp_path):
+    check(client, tmp_path, "inspect", "-k", "fullvm")
+
+
+def test_mini_swe_agent(client, tmp_path):
+    check(client, tmp_path, "mini_swe_agent")

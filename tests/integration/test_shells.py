@@ -1,0 +1,94 @@
+"""A persistent shell keeps its state, and gives a result for every line."""
+
+import pytest
+import trio
+
+import dsec
+from tests.integration.emulation import slowness
+
+
+async def test_a_shell_keeps_its_directory_variables_and_functions(box):
+    shell = await box.shell(env={"A": "given"})
+    assert await shell.run("cd /tmp; declare b=set; f() { echo $A $b $PWD $1; }; false") == dsec.Result(1)
+    assert await box.find_shell(shell.id).run("f $?; printf e >&2") == dsec.Result(
+        0, b"given set /tmp 1\n", b"e"
+    )
+    await shell.close()
+    await shell.close()
+    with pytest.raises(ProcessLookupError):
+        await shell.run("true")
+
+
+@pytest.mark.parametrize("program", [None, "sh"])
+async def test_no_line_confuses_a_shell(box, program):
+    shell = await box.shell(shell=program)
+    await shell.run("kept=yes")
+    for line, code, text in [
+        ("cat <<END\nit's $kept\nEND", 0, "it's yes\n"),
+        ("cat <<END\nunended\n", 0, "unended\n"),
+        ("printf 'no newline'", 0, "no newline"),
+        ("echo 'unclosed", 2, ""),
+        ('echo "$(unclosed', 2, ""),
+        ("if true; then", 2, ""),
+        ("cat; read line", 1, ""),
+        ("", 0, ""),
+        ("# a comment", 0, ""),
+        ("-x", 127, ""),
+        (f"v={'x' * 20_000}; echo ${{#v}}", 0, "20000\n"),
+    ]:
+        result = await shell.run(line)
+        assert (line, result.exit_code, result.text) == (line, code, text)
+        assert await shell.run("echo $kept") == dsec.Result(0, b"yes\n")
+    await shell.close()
+
+
+async def test_after_a_line_that_ends_the_shell_the_next_gets_a_fresh_one(box):
+    shell = await box.shell()
+    assert await shell.run("old=1; echo bye; exit 3") == dsec.Result(3, b"bye\n")
+    assert await shell.run("echo ${old-fresh}; old=1; set -e") == dsec.Result(0, b"fresh\n")
+    assert await shell.run("false && true") == dsec.Result(1)
+    assert await shell.run("echo $old; false; echo not reached") == dsec.Result(1, b"1\n")
+    assert await shell.run("exec echo replaced") == dsec.Result(0, b"replaced\n")
+    await shell.run("old=1")
+    await box.kill_processes()
+    assert await shell.run("echo ${old-fresh}") == dsec.Result(0, b"fresh\n")
+    await shell.close()
+
+
+async def test_a_time_out_ends_the_line_and_spares_the_shell_and_its_earlier_jobs(box, patience):
+    shell = await box.shell()
+    await shell.run("kept=yes; sleep 6011 & spin() { while :; do sleep 6012; echo no; done; }")
+    for line in [
+        "echo so far; (setsid sleep 6012 &); spin; echo no\necho no",
+        "echo so far; while :; do :; done",
+    ]:
+        result = await shell.run(line, timeout=0.2 * slowness(box, patience))
+        assert (result.timed_out, result.exit_code, result.text) == (True, 137, "so far\n")
+    assert (await shell.run("echo $kept; pgrep -fc 6011; pgrep -fc 6012")).text == "yes\n1\n0\n"
+    await shell.close()
+
+
+async def test_a_shell_that_will_not_stop_is_replaced(box, patience):
+    shell = await box.shell()
+    result = await shell.run("trap '' 64; while :; do sleep 600; done", timeout=0.1 * slowness(box, patience))
+    assert result.timed_out
+    assert await shell.run("echo next") == dsec.Result(0, b"next\n")
+    await shell.close()
+
+
+async def test_lines_take_turns_and_a_cancelled_one_makes_way(box, patience):
+    shell, results = await box.shell(), []
+    await shell.run("n=0")
+
+    async def count():
+        results.append((await shell.run("echo $((++n))")).text)
+
+    async with trio.open_nursery() as nursery:
+        for _ in range(5):
+            nursery.start_soon(count)
+    assert sorted(results) == [f"{n}\n" for n in range(1, 6)]
+    with trio.move_on_after(0.1 * slowness(box, patience)):
+        await shell.run("sleep 600; n=lost")
+    assert await shell.run("echo $n") == dsec.Result(0, b"5\n")
+    assert await shell.run("seq 50000", max_output=8) == dsec.Result(0, b"1\n2\n000\n", truncated=True)
+    await shell.close()
