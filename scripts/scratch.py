@@ -17,7 +17,7 @@ PREBUILT_STORE = CACHE / "store"
 """A store with `dsec/base`, the guest kernel and a template."""
 
 KVM_ANSWER = CACHE / "home/vm/kvm.json"
-"""Finding out that KVM does not work takes seconds, so scratch homes are told."""
+"""Trying a guest on KVM takes seconds, so scratch homes are told."""
 
 PROGRAMS = CACHE / "bin"
 """Firecracker and its jailer, for PATH."""
@@ -45,7 +45,7 @@ def scratch_home(*, prebuilt: bool = False) -> Iterator[Home]:
 
 
 def tell_of_kvm(home: Home) -> None:
-    if KVM_ANSWER.exists():  # a host with no /dev/kvm has none
+    if KVM_ANSWER.exists():  # there is none if no guest had to be tried
         shutil.copy(KVM_ANSWER, home.private("vm"))
 
 

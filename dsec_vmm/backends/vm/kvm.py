@@ -49,6 +49,9 @@ async def find_problem(folder: Path, find_kernel: Callable[[], Awaitable[Path]])
         os.close(os.open("/dev/kvm", os.O_RDWR))
     except OSError as error:
         return f"/dev/kvm cannot be opened: {error.strerror}"
+    if not {"vmx", "svm"} & set(cpu_field("flags").split()):
+        # Such a /dev/kvm is software, such as PVM, which runs only kernels that were built for it.
+        return "the processor offers no virtualisation (no vmx or svm in /proc/cpuinfo)"
     file = folder / ANSWER
     async with locked(folder / "kvm.lock"):
         try:
