@@ -50,9 +50,8 @@ async def test_the_backend_follows_the_spec_and_then_the_environment(prebuilt_ho
 
 async def test_without_kvm_a_vm_is_emulated_with_a_notice_or_refused_with_the_reason(prebuilt_home):
     answer = prebuilt_home.path / "vm/kvm.json"
-    answer.write_text(
-        json.dumps(json.loads(answer.read_text()) | {"problem": "it was tried"}) if answer.exists() else ""
-    )
+    if answer.exists():  # else this host has no KVM to try
+        answer.write_text(json.dumps(json.loads(answer.read_text()) | {"problem": "it was tried"}))
     async with open_host(emulate=False) as host:
         with pytest.raises(dsec.BackendUnavailable, match="needs KVM"):
             await host.start(dsec.Spec("dsec/base"))
