@@ -10,7 +10,6 @@ from dsec.spec import BackendName, Spec
 from dsec.units import Size, format_size, parse_size
 from dsec.wire.models import MAX_FORKS
 from dsec_vmm.agent import Guest
-from dsec_vmm.backends.vm.disk.backend import BootedDisks
 from dsec_vmm.commit.image import commit
 from dsec_vmm.density.meter import Meter
 from dsec_vmm.life import Life
@@ -141,9 +140,8 @@ class Sandbox(Guest, Screen):
 
     async def _request(self) -> None:
         await self._life.resume()
-        if isinstance(self._life.backend, BootedDisks):
-            await self._life.backend.expect_agent(self._life.cell, self._life.record.plan)
-            await self._life.resume()
+        if await self._life.backend.wait_out_reboot(self._life.cell, self._life.record.plan):
+            await self._life.resume()  # it may have been paused meanwhile
 
     def _vouch(self) -> None:
         self._life.vouch()

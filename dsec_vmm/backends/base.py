@@ -56,6 +56,9 @@ class Backend(Protocol):
 
     async def wait_ended(self, cell: Cell, process: ProcessId) -> SandboxLost: ...
 
+    async def wait_out_reboot(self, cell: Cell, plan: Plan) -> bool:
+        """Whether there was one to wait for. Only a bootable disk outlives a reboot."""
+
     async def settle(self, link: Link) -> None:
         """Asks the guest for whatever it should do before `freeze`."""
 

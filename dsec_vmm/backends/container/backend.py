@@ -130,6 +130,9 @@ class Containers:
             return SandboxLost("the container filled its memory until its agent was killed", "guest")
         return SandboxLost(with_console("the container's first process was ended", cell))
 
+    async def wait_out_reboot(self, cell: Cell, plan: Plan) -> bool:
+        return False
+
     async def settle(self, link: Link) -> None:
         await link.control("stop-clock")  # or time-outs would run out during the pause
 

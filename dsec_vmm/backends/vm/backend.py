@@ -174,6 +174,9 @@ class VirtualMachines:
             return SandboxLost(with_console("the VM halted, reset or panicked", cell), "guest")
         return SandboxLost(with_console("the VM's monitor was ended", cell))
 
+    async def wait_out_reboot(self, cell: Cell, plan: Plan) -> bool:
+        return False
+
     async def settle(self, link: Link) -> None:
         await link.control("sync")  # for a host that cannot restore the memory
 

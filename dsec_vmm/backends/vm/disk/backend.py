@@ -176,9 +176,8 @@ class BootedDisks(VirtualMachines):
         self._streams[cell.id] = stream
         return stream
 
-    async def expect_agent(self, cell: Cell, plan: Plan) -> None:
-        """Waits out a reboot."""
-        boot = plan.config.boot
+    async def wait_out_reboot(self, cell: Cell, plan: Plan) -> bool:
+        boot, waited = plan.config.boot, False
         assert boot is not None
         while boot.agent and (watch := self._watches.get(cell.id)) and watch.agent_left_at is not None:
             if trio.current_time() > watch.agent_left_at + patient(boot.timeout):
@@ -188,6 +187,8 @@ class BootedDisks(VirtualMachines):
                 )
             with trio.move_on_after(1):  # the sandbox may have ended, or have been paused
                 await watch.wait_agent(present=True)
+            waited = True
+        return waited
 
     async def settle(self, link: Link) -> None:
         with contextlib.suppress(NoAgent):
