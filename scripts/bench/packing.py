@@ -16,7 +16,7 @@ from pathlib import Path
 
 import dsec
 from dsec.home import Home
-from scripts.bench import Figure
+from scripts.bench import Figure, _plots
 from scripts.bench._node import node_with
 from scripts.bench._rivals import BASE
 
@@ -48,6 +48,15 @@ def _answers(box: dsec.Sandbox) -> bool:
     return box.exec(["hostname"]).text.strip() == box.id
 
 
+def _plot(times: list[float], held: list[int]) -> None:
+    step = max(len(times) // 32, 1)
+    live = range(step, len(times) + 1, step)
+    creates = [1000 * statistics.median(times[n - step : n]) for n in live]
+    memory = [held[n - 1] / 1e9 for n in live]
+    panels = {"host memory, GB": {"": (live, memory)}, "a create, ms": {"": (live, creates)}}
+    _plots.lines("packing", "live containers", panels)
+
+
 def measure() -> Iterator[Figure]:
     count = int(os.environ.get("DSEC_BENCH_CONTAINERS") or _TARGET)
     with node_with("[density]\nprewarm = 0\n") as home, dsec.Client() as client:
@@ -56,11 +65,12 @@ def measure() -> Iterator[Figure]:
                 assert _answers(box)
         node = _node_pid(home)
         empty = _idle_share(node, _SETTLE_SECONDS)
-        before, boxes, times = _available(), [], []
+        before, boxes, times, held = _available(), [], [], []
         for _ in range(count):
             start = time.perf_counter()
             boxes.append(client.create(BASE, backend="container"))
             times.append(time.perf_counter() - start)
+            held.append(before - _available())
         with ThreadPoolExecutor(4) as threads:
             answered = sum(threads.map(_answers, boxes))
         time.sleep(_SETTLE_SECONDS)
@@ -68,6 +78,7 @@ def measure() -> Iterator[Figure]:
         idle = _idle_share(node, _IDLE_SECONDS)
         running = sum(box.info().state == "running" for box in boxes)
 
+    _plot(times, held)
     yield Figure(
         "Live containers, each answering a command",
         f"{answered:,}, of which {running:,} were not paused by the end",

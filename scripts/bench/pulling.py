@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from dsec_fs.store import Store
-from scripts.bench import Figure
+from scripts.bench import Figure, _plots
 from scripts.bench._site import WORKLOAD, Site
 from scripts.networks import Machine
 from scripts.registry_server import Layout, push, registry_server
@@ -55,6 +55,8 @@ def measure() -> Iterator[Figure]:
             times = dict(zip(contenders, map(statistics.median, zip(*rounds, strict=True)), strict=True))
             pull = podman()
 
+    named = {name if name in lazy else f"dsec {name}": seconds for name, seconds in times.items()}
+    _plots.bars("pulling", "seconds to start on a cold node", named | {"podman pull and run": pull})
     best = min(lazy, key=times.__getitem__)
     tried = ", ".join(f"{name} {times[name]:.2f} s" for name in lazy)
     for how in ("with a trace", "with no trace"):

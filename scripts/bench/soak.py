@@ -14,12 +14,14 @@ DSEC_SOAK_SEED chooses other episodes and faults. The faults are printed to stde
 
 import json
 import os
+import statistics
 from collections.abc import Iterator
 
 from dsec.spec import BackendName
 from scripts import soak
-from scripts.bench import Figure
+from scripts.bench import Figure, _plots
 from scripts.scratch import KVM_ANSWER
+from scripts.soak.gauges import Trend
 
 _MINUTES = 30
 _SANDBOXES = 10_000
@@ -31,6 +33,18 @@ _PROMISES = {
     "unexplained": "Errors that no fault explains",
     "leaked": "Things left behind",
 }
+
+
+def _plot(trends: dict[tuple[str, str], Trend]) -> None:
+    def line(seen: list[int], unit: float) -> _plots.Line:
+        starts = range(0, len(seen), 15)
+        return [at / 60 for at in starts], [statistics.median(seen[at : at + 15]) / unit for at in starts]
+
+    panels = {
+        label: {process: line(trends[process, gauge].readings, unit) for process in ("node", "mount")}
+        for gauge, label, unit in (("memory", "private memory, MB", 1e6), ("descriptors", "descriptors", 1))
+    }
+    _plots.lines("soak", "minutes", panels)
 
 
 def measure() -> Iterator[Figure]:
@@ -60,3 +74,4 @@ def measure() -> Iterator[Figure]:
         yield Figure(
             what, late, f"{early} in the second", f"{ratio:.2f}×", f"flat: at most {_FLAT}×", ratio <= _FLAT
         )
+    _plot(outcome.trends)

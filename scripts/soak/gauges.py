@@ -13,10 +13,19 @@ from scripts.cluster import Cluster, Host
 
 @dataclass(frozen=True)
 class Trend:
-    """Medians over the second fifth of the run, by when caches are warm, and over the last."""
+    readings: list[int]
+    """One a second."""
 
-    early: float
-    late: float
+    @property
+    def early(self) -> float:
+        """Over the second fifth of the run, by when caches are warm."""
+        fifth = len(self.readings) // 5
+        return statistics.median(self.readings[fifth : 2 * fifth])
+
+    @property
+    def late(self) -> float:
+        """Over the last fifth."""
+        return statistics.median(self.readings[-(len(self.readings) // 5) :])
 
 
 def _descriptors(pid: int) -> int:
@@ -41,13 +50,7 @@ class Gauges:
                 self._readings.setdefault((name, "descriptors"), []).append(_descriptors(pid))
 
     def trends(self) -> dict[tuple[str, str], Trend]:
-        return {
-            key: Trend(
-                statistics.median(seen[(fifth := len(seen) // 5) : 2 * fifth]),
-                statistics.median(seen[-fifth:]),
-            )
-            for key, seen in self._readings.items()
-        }
+        return {key: Trend(seen) for key, seen in self._readings.items()}
 
 
 def remains(cluster: Cluster) -> list[str]:
