@@ -2,7 +2,6 @@
 
 import os
 import random
-import shutil
 import time
 
 import pytest
@@ -10,7 +9,7 @@ import trio
 
 import dsec
 from dsec_vmm.host import open_host
-from scripts.scratch import scratch_home
+from scripts.scratch import scratch_home, tell_of_kvm
 from tests.integration.probes import on_vms, output, processes_of
 
 
@@ -124,7 +123,7 @@ async def test_another_host_takes_over_an_evicted_sandbox_once(host, shared_home
     assert not box._life.cell.scratch.exists()
 
     with scratch_home() as elsewhere:
-        shutil.copy(shared_home.path / "vm/kvm.json", elsewhere.private("vm"))
+        tell_of_kvm(elsewhere)
         async with open_host(elsewhere, store=host.store.url) as second:
             moved = await second.take_over(box.id)
             assert await output(moved, "cat /root/file; test ! -e /etc/passwd-") == "kept"

@@ -14,7 +14,7 @@ from dsec_sched import settings
 from dsec_vmm.density.settings import Resources
 from dsec_vmm.host import open_host
 from dsec_vmm.linux import cgroup
-from scripts.scratch import scratch_home
+from scripts.scratch import scratch_home, tell_of_kvm
 from tests.dsec_vmm.density.wardens import MIB, until
 
 SPEC = dsec.Spec("dsec/base", backend="container")
@@ -75,11 +75,11 @@ async def test_a_writer_on_a_slow_disk_is_not_killed_for_its_dirty_pages(warm_ho
 
 
 @pytest.fixture
-def small_home(warm_home):
+def small_home():
     with scratch_home() as home:
         subprocess.run(["mount", "-t", "tmpfs", "-o", "size=256m,mode=755", "small", home.path], check=True)
         try:
-            shutil.copy(warm_home.private("vm") / "kvm.json", home.private("vm"))
+            tell_of_kvm(home)
             yield home
         finally:
             subprocess.run(["umount", "--lazy", home.path], check=True)
