@@ -12,7 +12,8 @@ from typing import NamedTuple
 SUBTYPE = "dsec"
 MAX_REQUESTS = 2048
 """Reads that wait for an outage each hold one, and must leave room for reads that the cache can serve."""
-READ_AHEAD_KB = 1024
+READ_AHEAD_KB = 256
+"""Also what one fault on a VM's memory reads. More makes a resume slower, and a sequential reader no faster."""
 
 _MNT_DETACH = 2
 _FSOPEN, _FSCONFIG, _FSMOUNT = 430, 431, 432  # the same on every architecture
