@@ -13,6 +13,7 @@ import trio
 import trio.testing
 
 import dsec
+from dsec_fs.cache.traces import parse_trace
 from dsec_fs.store import Store, keys
 from dsec_fs.store.reader import read_extents
 from dsec_vmm.host import open_host
@@ -134,6 +135,19 @@ async def test_gc_keeps_what_a_paused_vm_needs(prebuilt_home):
         await box.pause()
         await remove_the_image_and_collect()
         assert (await box.exec(["cat", "/dev/shm/file"])).stdout == b"kept"
+
+
+async def test_a_new_save_has_the_trace_of_the_one_that_it_went_on_from(prebuilt_home):
+    store = Store(prebuilt_home.store, "system")
+    async with open_host() as host, host.open_sandbox(VM) as box:
+        template = box._life.record.memory.pages.digest
+        with trio.fail_after(30):
+            while not store.get_trace(template):
+                await trio.sleep(0.1)
+        await box.pause()
+        save = box._life.record.memory.pages.digest
+        assert save != template
+        assert parse_trace(save, store.get_trace(save))
 
 
 async def test_a_resume_that_failed_can_be_tried_again_and_a_waiter_carries_on(prebuilt_home, monkeypatch):

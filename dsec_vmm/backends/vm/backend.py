@@ -204,10 +204,19 @@ class VirtualMachines:
                 memory = Memory(version, ours.processor, ours.layout, writer.put_blob(state), pages)
                 writer.publish()
                 trio.from_thread.run(self._storage.hold, memory.blobs)
+            if base:
+                self._pass_on_trace(base, memory)
             return memory
 
         await ours.write_state(jail)
         return await trio.to_thread.run_sync(store, limiter=self._storage.long_jobs)
+
+    def _pass_on_trace(self, base: Memory, memory: Memory) -> None:
+        """Most saves are restored once, and a guest wakes on much the same pages as it did the last time."""
+        store = self._storage.system
+        with contextlib.suppress(StoreError):  # it is only a hint
+            if trace := store.get_trace(base.pages.digest):
+                store.put_trace(memory.pages.digest, trace)
 
     async def set_memory(self, cell: Cell, plan: Plan, size: int) -> None:
         balloon, memory = self.balloon(cell, plan), shape_of(plan.spec).memory
