@@ -76,7 +76,7 @@ class Operation:
         await self._until(lambda: self._chunks or self.flags & Status.OUTPUT_ENDED)
         if not self._chunks:
             return None
-        chunk = self._chunks.popleft()
+        chunk = _take_run(self._chunks)
         self._taken += len(chunk.data)
         self._payer.give(len(chunk.data))
         if self._taken + WINDOW - self._allowed >= WINDOW // 2:
@@ -209,6 +209,18 @@ class Operation:
         if len(self._chunks) > WINDOW // 128:
             raise Violation("output in scattered crumbs")
         self._chunks.append(chunk)
+
+
+def _take_run(chunks: deque[Chunk]) -> Chunk:
+    """Removes the first, joined with those that carry on from it. A pipe gives 64 KiB at a time, and all that
+    handles output from here on pays by the piece."""
+    first = chunks.popleft()
+    pieces, size = [first.data], len(first.data)
+    while chunks and (chunks[0].stream, chunks[0].offset) == (first.stream, first.offset + size):
+        if (size := size + len(chunks[0].data)) > wire.MAX_DATA:
+            break
+        pieces.append(chunks.popleft().data)
+    return Chunk(first.stream, first.offset, b"".join(pieces))
 
 
 def _cut(pieces: deque[memoryview], size: int) -> list[memoryview]:
