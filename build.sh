@@ -94,7 +94,7 @@ prepare() {
 run_tests() {
   ((${#lab[@]})) || exec pytest "$@"
   local files here=0 there=0
-  mapfile -t files < <(pytest --kvm=only --collect-only --verbosity=-1 "$@" | grep '^tests/.*::' | cut -d: -f1 | sort -u)
+  mapfile -t files < <(pytest --kvm=only --collect-only "$@" --verbosity=-1 | grep '^tests/.*::' | cut -d: -f1 | sort -u)
   ((${#files[@]})) || exec pytest "$@"
   say "KVM does not work here, so the tests that need it run meanwhile in the emulated lab; their report comes last"
   report=$(mktemp)
@@ -125,6 +125,7 @@ case $action in
   test)
     build "${TESTING[@]}"
     prepare
+    [[ $* != *slow* ]] || python -m scripts.disks
     run_tests "$@"
     ;;
   lint)

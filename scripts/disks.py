@@ -69,9 +69,14 @@ def fetch_kernel() -> None:
             os.rename(f"{folder}/new", _KERNEL)
 
 
+def build_built_in(name: str) -> None:
+    """Once, which takes minutes, in a store apart from that of the quick tests."""
+    ensure_image(Store(_STORE), name)
+
+
 def add_built_in(home: Home, name: str) -> Manifest:
-    """Builds it once, which takes minutes, in a store apart from that of the quick tests."""
-    manifest = ensure_image(Store(_STORE), name)
+    """`./build.sh test -m slow` builds them first, by running this module."""
+    manifest = Store(_STORE).resolve(name)
     for file in _STORE.rglob("*"):
         if file.is_file() and not (target := Path(home.store, file.relative_to(_STORE))).exists():
             target.parent.mkdir(parents=True, exist_ok=True)
@@ -126,3 +131,8 @@ def linux_disk(path: Path) -> Path:
             find("mkfs.ext4"), "-qF", "-b4096", "-d", root, "-E", f"offset={33 * _MIB},nodiscard", path, "64M"
         )
     return path
+
+
+if __name__ == "__main__":
+    for built_in in ("dsec/full", "dsec/desktop"):
+        build_built_in(built_in)

@@ -24,7 +24,7 @@ from dsec_vmm.host import open_host
 from dsec_vmm.record import Ledger
 from scripts.bench import Figure, median_times
 from scripts.bench._node import node_with
-from scripts.disks import add_built_in
+from scripts.disks import add_built_in, build_built_in
 
 _IMAGE = "dsec/full"
 _STARTS, _SCREENSHOTS = 5, 15
@@ -67,6 +67,7 @@ def _screens(home: Home, box: dsec.Sandbox) -> list[float]:
 
 def measure() -> Iterator[Figure]:
     with node_with("[density]\nprewarm = 0\n") as home:
+        build_built_in(_IMAGE)
         disk = add_built_in(home, _IMAGE).files[DISK]
         data = sum(extent.length for extent in read_extents(Store(home.store).origin, disk.digest))
         with mock.patch.dict(os.environ, DSEC_TEMPLATES="0"):

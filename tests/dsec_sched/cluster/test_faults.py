@@ -419,7 +419,8 @@ def test_serve_alone_starts_a_cluster_and_the_home_stays_a_member():
 
         (copy := cluster.add_host()).home.private("cluster")
         shutil.copytree(second.home.path / "cluster", copy.home.path / "cluster", dirs_exist_ok=True)
-        refused = copy.run("dsec-sched", "serve", "--listen", f"{copy.machine.ip}:7070", check=False)
+        flags = "--listen", f"{copy.machine.ip}:7070"
+        refused = copy.run("dsec-sched", "serve", *flags, check=False, DSEC_STORE=cluster.store)
         assert f"is running at {second.url}" in refused.stderr
 
         name = next(each.name for each in cluster.ask(first, wire.MEMBERS, None) if each.url == second.url)
