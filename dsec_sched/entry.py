@@ -18,6 +18,7 @@ class Entry:
     record: Record
     sandbox: Sandbox | None
     users: int = 0
+    used: bool = False
     last_used: float = dataclasses.field(default_factory=time.time)
     nap: trio.CancelScope = dataclasses.field(default_factory=trio.CancelScope)
     """Cancelled to have the sandbox looked at again."""

@@ -37,7 +37,8 @@ class Names:
 
     def remove(self, entry: Entry) -> None:
         for name in _names_of(entry):
-            self._entries.pop(name, None)
+            if self._entries.get(name) is entry:
+                del self._entries[name]
 
     @contextlib.asynccontextmanager
     async def claiming(self, names: Sequence[Name]) -> AsyncIterator[None]:

@@ -16,10 +16,13 @@ from dsec.errors import Error, Unreachable
 from dsec.wire.models import Progress
 from dsec_sched.faults import logged
 from dsec_sched.state import State
+from dsec_vmm.patience import patient
 
 ANSWER_SECONDS = 120
 ANSWER_BYTES = 128 << 20
 KEY_SECONDS = 900
+COLLECT_SECONDS = 2
+"""For how long what was made waits for a caller that has gone. Short, since a restart forgets that it waits."""
 
 _OVERHEAD = 1024
 
@@ -54,7 +57,7 @@ class Operations:
         self._state = state
         self._nursery = nursery
         self._known: dict[str, Operation] = {}
-        self._ended: collections.deque[tuple[float, str, int]] = collections.deque()
+        self._ended: collections.deque[tuple[float, str, Operation, int]] = collections.deque()
         self._bytes = 0
         nursery.start_soon(self._forget_in_time)
 
@@ -96,16 +99,27 @@ class Operations:
     def _end(self, key: str, operation: Operation) -> None:
         operation.ended.set()
         size = _OVERHEAD + len(operation.answer.body if operation.answer else b"")
-        self._ended.append((trio.current_time(), key, size))
+        self._ended.append((trio.current_time(), key, operation, size))
+        if operation.undo and not operation.collected:
+            self._nursery.start_soon(self._revert_unless_collected, key, operation)
         self._bytes += size
         while self._bytes > ANSWER_BYTES and len(self._ended) > 1:
             self._forget_oldest()
 
+    async def _revert_unless_collected(self, key: str, operation: Operation) -> None:
+        await trio.sleep(patient(COLLECT_SECONDS))
+        if operation.undo and not operation.collected:
+            self._forget(key, operation)  # such work is repeatable, so a late repeat makes it anew
+            await operation.revert()
+
+    def _forget(self, key: str, operation: Operation) -> None:
+        if self._known.get(key) is operation:
+            del self._known[key]
+
     def _forget_oldest(self) -> None:
-        _, key, size = self._ended.popleft()
+        _, key, operation, size = self._ended.popleft()
         self._bytes -= size
-        if not (operation := self._known.pop(key)).collected and operation.undo:
-            self._nursery.start_soon(operation.revert)
+        self._forget(key, operation)
 
     async def _forget_in_time(self) -> None:
         while True:

@@ -266,7 +266,7 @@ class Sandboxes:
         entry = self._find(id)
         entry.check()
         assert entry.sandbox
-        entry.users += 1
+        entry.users, entry.used = entry.users + 1, True
         if entry.record.paused is not None:
             entry.nap.cancel()
         try:
@@ -333,8 +333,11 @@ class Sandboxes:
         await tasks.each(ids, close, CLOSES_AT_ONCE)
 
     async def withdraw(self, *tickets: str) -> None:
-        """Closes what these orders made."""
-        await self.discard(*filter(None, map(self.named, tickets)))
+        """Closes what these orders made, but for what is in use: its caller has had it by another attempt."""
+        entries = [entry for entry in map(self._names.find, tickets) if entry and not entry.used]
+        for entry in entries:
+            self._names.remove(entry)  # all at once, or a repeat could be given one that is about to go
+        await self.discard(*(entry.record.info.id for entry in entries))
 
     async def _close_held(self, hold: str) -> None:
         held = [id for id, entry in self._entries.items() if entry.record.hold == hold]

@@ -54,6 +54,8 @@ class Attempt:
         self._surveying = trio.Lock()
         self._sent: dict[str, str] = {}
         """The member that may have each ticket's sandbox."""
+        self._found: set[str] = set()
+        """The tickets that another attempt had got to."""
         self._glancing = False
 
     async def create(self, order: Order, progress: Progress) -> SandboxInfo:
@@ -120,7 +122,7 @@ class Attempt:
             self._ballot = highest
             return
         self._sent |= {ticket: name for name, answer in answers.items() for ticket in answer.tickets}
-        self._surveyed = True
+        self._found, self._surveyed = set(self._sent), True
 
     async def _send(self, to: str, order: Order, progress: Progress, *, sure: bool) -> Made:
         """A member that may have the sandbox, which it does if `sure`, is passed over only once it is dead."""
@@ -162,14 +164,19 @@ class Attempt:
         finally:
             self._glancing = False
 
-    async def withdraw(self, *tickets: str) -> None:
-        """Waits a little for each member. One that is away is told when it returns."""
+    async def withdraw(self, *tickets: str, abandoned: bool) -> None:
+        """Waits a little for each member. One that is away is told when it returns.
+
+        An attempt that is abandoned may have been overtaken by one that succeeded, so it undoes only its own work.
+        """
         desk, groups = self._desk, dict[str, list[str]]()
         if desk.making.promises.highest(self._operation) > self._ballot + 1:
             return
         for ticket in tickets:
-            if name := self._sent.get(ticket):
+            if (name := self._sent.get(ticket)) and not (abandoned and ticket in self._found):
                 groups.setdefault(name, []).append(ticket)
+        if tickets and self._ballot and not (self._surveyed or abandoned):  # any member may have them
+            groups = {name: list(tickets) for name in (desk.roster.me, *desk.roster.others())}
 
         async def tell(name: str, done: trio.Event) -> None:
             request = Tickets(self._operation, self._ballot, groups[name])

@@ -51,7 +51,12 @@ def maker(exchange: Exchange, tickets: Sequence[str]) -> Maker:
     first = bool(exchange.header(wire.FIRST_HEADER)) or not exchange.header(endpoints.KEY_HEADER)
     first &= trio.current_time() - cluster.lease.revived > _SUSPECT_SECONDS
     attempt = Attempt(cluster.desk, exchange.caller, exchange.key, tickets, first=first)
-    return Maker(attempt.create, attempt.withdraw, min(len(cluster.loads.members), 32) or 1)
+
+    async def withdraw(*tickets: str) -> None:
+        cancelled = exchange.operation.scope.cancel_called
+        await attempt.withdraw(*tickets, abandoned=exchange.caller_gone and not cancelled)
+
+    return Maker(attempt.create, withdraw, min(len(cluster.loads.members), 32) or 1)
 
 
 async def with_others(

@@ -24,7 +24,7 @@ from scripts.soak.witness import HANG_SECONDS, Witness
 _CALLERS = 32
 _CALM_SECONDS = 15, 30
 _REST_SECONDS = 200
-"""A sandbox that its caller never received is kept for two minutes."""
+"""Spares and the workers of function calls end by themselves."""
 
 _SETTINGS = """emulate = true
 [density]
@@ -127,6 +127,11 @@ def _come_to_rest(cluster: Cluster, witness: Witness) -> None:
         time.sleep(1)
     for path in left:
         witness.note("leaked", path)
+    with cluster.client() as client:
+        for info in (box.info() for box in client.list()):
+            witness.say(
+                f"made at {time.strftime('%T', time.localtime(info.created))}, and still there: {info}"
+            )
     for host in cluster.hosts:
         if "Traceback" in (log := host.log()):
             witness.note("unexplained", f"{host.name} logged: {log[log.index('Traceback') - 200 :][:4000]}")

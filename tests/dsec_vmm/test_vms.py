@@ -18,6 +18,7 @@ from dsec_fs.store import Store, keys
 from dsec_fs.store.reader import read_extents
 from dsec_vmm.host import open_host
 from scripts.scratch import PREBUILT_STORE
+from tests.dsec.nodes import eventually
 
 VM = dsec.Spec("dsec/base", backend="fullvm")
 
@@ -141,9 +142,7 @@ async def test_a_new_save_has_the_trace_of_the_one_that_it_went_on_from(prebuilt
     store = Store(prebuilt_home.store, "system")
     async with open_host() as host, host.open_sandbox(VM) as box:
         template = box._life.record.memory.pages.digest
-        with trio.fail_after(30):
-            while not store.get_trace(template):
-                await trio.sleep(0.1)
+        await trio.to_thread.run_sync(eventually, lambda: store.get_trace(template))
         await box.pause()
         save = box._life.record.memory.pages.digest
         assert save != template

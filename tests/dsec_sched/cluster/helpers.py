@@ -47,6 +47,12 @@ def request(host, method, path, body=None, headers=None, token=None):
         return answer.status, json.loads(data) if "json" in answer.headers["content-type"] else data.decode()
 
 
+def abandon(host, path, body, headers, token):
+    """Sends a request, and hangs up."""
+    with contextlib.closing(http.client.HTTPConnection(host.machine.ip, PORT)) as connection:
+        connection.request("POST", path, json.dumps(body), {"Authorization": f"Bearer {token}"} | headers)
+
+
 def copies(cluster, id):
     """The hosts whose disks have anything of the sandbox."""
     return [host for host in cluster.hosts if (host.home.path / "sandboxes" / f"{id}.json").exists()]

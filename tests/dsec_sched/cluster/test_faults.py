@@ -378,6 +378,24 @@ def test_a_create_that_is_retried_as_its_node_dies_finds_its_evicted_sandbox(clu
             assert [each.id for each in client.list()] == [box.id] == [again.result()]
 
 
+def test_a_retried_create_that_fails_removes_the_sandbox_of_its_first_attempt(cluster):
+    def create(host):
+        body, key = {"spec": {"image": BASE, **SMALL}}, {"Idempotency-Key": "failing"}
+        return request(host, "POST", "/v1/sandboxes", body, key, cluster.token)
+
+    id = create(first := cluster.hosts[0])[1]["id"]
+    (owner,) = copies(cluster, id)
+    door = cluster.but(first)[0] if owner is first else owner
+    for etcd in cluster.etcds:  # or the one that is away would be declared dead, and passed over
+        etcd.kill()
+    try:
+        with apart(cluster.but(owner, door)[0].machine):
+            assert create(door)[1]["error"] == "Unreachable"
+            eventually(lambda: not copies(cluster, id))
+    finally:
+        cluster.start_etcd()
+
+
 def test_a_sandbox_that_was_called_lost_stays_so_though_its_node_returns_with_a_save(cluster):
     async def unsay_offer():
         with contextlib.closing(Etcd([cluster.etcds[0].url], None, "/dsec/")) as etcd:

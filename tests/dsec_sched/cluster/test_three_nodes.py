@@ -16,6 +16,7 @@ from scripts.cluster import CONTAINERS, Cluster, apart
 from tests.dsec.nodes import BASE, eventually
 from tests.dsec_sched.cluster.helpers import (
     SMALL,
+    abandon,
     assert_no_traceback,
     copies,
     draining,
@@ -148,6 +149,21 @@ def test_a_create_that_is_repeated_through_every_node_makes_one_sandbox(cluster,
         }
     assert len(raced) == 1
     assert {box.id for box in client.list()} == {first, overtaken, *raced}
+
+
+def test_an_abandoned_create_removes_what_it_made_and_not_what_its_caller_has(cluster, client):
+    body, (one, other, _) = {"spec": {"image": BASE, **SMALL}}, cluster.hosts
+
+    def create(host, key):
+        return request(host, "POST", "/v1/sandboxes", body, {"Idempotency-Key": key}, cluster.token)[1]["id"]
+
+    received = create(one, "received")
+    abandon(other, "/v1/sandboxes", body, {"Idempotency-Key": "received"}, cluster.token)
+    abandon(other, "/v1/sandboxes", body, {"Idempotency-Key": "dropped"}, cluster.token)
+    eventually(lambda: len(client.list()) == 2)
+    eventually(lambda: len(client.list()) < 2)
+    anew = create(other, "dropped")
+    assert [box.id for box in client.list()] == [received, anew]
 
 
 def test_a_key_names_one_sandbox_in_the_whole_cluster(cluster, client):
