@@ -2,8 +2,11 @@
 
 import ctypes
 
+import trio
+
 _libc = ctypes.CDLL(None)
 _M_ARENA_MAX = -8
+_TRIM_SECONDS = 10
 
 
 def use_one_arena() -> None:
@@ -13,3 +16,10 @@ def use_one_arena() -> None:
 
 def trim() -> None:
     _libc.malloc_trim(0)
+
+
+async def keep_trimmed() -> None:
+    """Or each burst of saves and answers would leave the node as large as it made it."""
+    while True:
+        await trio.sleep(_TRIM_SECONDS)
+        await trio.to_thread.run_sync(trim)

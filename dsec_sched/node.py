@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import trio
 
 from dsec.home import Home
+from dsec_sched import heap
 from dsec_sched.access.buffers import Buffers
 from dsec_sched.access.gate import Gate, root_token
 from dsec_sched.access.settings import Access
@@ -70,6 +71,7 @@ async def open_node(home: Home, settings: Settings) -> AsyncIterator[Node]:
             )
             sandboxes.take_up()
             rollouts.take_up()
+            nursery.start_soon(heap.keep_trimmed)
             async with (
                 rollouts.flushing_at_exit(),
                 open_pool(host, Limits(idle_seconds=settings.density.keep_workers()), steward) as calls,
