@@ -1,9 +1,11 @@
 """One HTTP/1.1 connection on a non-blocking socket."""
 
+import contextlib
 import errno
 import os
 import resource
 import socket
+import struct
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, Protocol, TypeVar
 
@@ -61,6 +63,12 @@ class Connection:
         self.socket.close()
 
     __del__ = close
+
+    def abort(self) -> None:
+        """Drops what has not got through. After `close`, TCP would deliver it whenever the network came back."""
+        with contextlib.suppress(OSError):
+            self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        self.close()
 
     async def send(self, *pieces: bytes) -> None:
         if self.cipher is None:

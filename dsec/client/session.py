@@ -115,7 +115,7 @@ class Session:
                     connection.wait = functools.partial(pool.wait, glance=glance)
                 answer = await connection.status(), await connection.read_all()
             except BaseException:
-                connection.close()
+                connection.abort()
                 raise
             pool.give_back(connection)
             if answer[0] == AGAIN:

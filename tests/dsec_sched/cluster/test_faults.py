@@ -396,6 +396,17 @@ def test_a_retried_create_that_fails_removes_the_sandbox_of_its_first_attempt(cl
         cluster.start_etcd()
 
 
+def test_a_request_that_was_given_up_does_not_arrive_once_the_network_is_back(cluster):
+    with cluster.client() as client, client.create(BASE, **SMALL) as box:
+        door = cluster.but(cluster.host_of(box))[0]
+        with cluster.client(door, timeout=1) as hasty:
+            same = hasty.get(box.id)  # which leaves a connection open
+            with apart(door.machine), pytest.raises(dsec.Unreachable):
+                same.exec(["touch", "/late"])
+        time.sleep(5)  # for TCP to send again
+        assert box.exec(["test", "-e", "/late"]).exit_code == 1
+
+
 def test_a_sandbox_that_was_called_lost_stays_so_though_its_node_returns_with_a_save(cluster):
     async def unsay_offer():
         with contextlib.closing(Etcd([cluster.etcds[0].url], None, "/dsec/")) as etcd:
