@@ -57,5 +57,10 @@ def logged(what: str) -> Iterator[None]:
     """For work that has no caller to tell."""
     try:
         yield
-    except Exception:
-        log.exception("could not %s", what)
+    except Exception as error:
+        report(what, error)
+
+
+def report(what: str, error: Exception) -> None:
+    """Only what dsec did not foresee gets a traceback."""
+    log.error("could not %s: %r", what, error, exc_info=None if isinstance(error, errors.Error) else error)

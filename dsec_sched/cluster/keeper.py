@@ -20,7 +20,7 @@ from dsec_sched.cluster.etcd import Clause, Etcd, EtcdDown
 from dsec_sched.cluster.lease import Lease
 from dsec_sched.cluster.turns import Turns
 from dsec_sched.entry import Entry
-from dsec_sched.faults import log, logged
+from dsec_sched.faults import log, logged, report
 from dsec_sched.sandboxes import Sandboxes
 from dsec_sched.state import Record, State
 from dsec_vmm import saves
@@ -246,8 +246,8 @@ class Keeper(saves.Custody):
                     await self.settle(id, read=read)
                 except EtcdDown:
                     raise
-                except Exception:
-                    log.exception("could not settle the deed of sandbox %s", id)
+                except Exception as error:
+                    report(f"settle the deed of sandbox {id}", error)
 
         async with plain_nursery() as nursery:
             for _ in range(_AT_ONCE):
