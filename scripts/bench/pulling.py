@@ -8,6 +8,7 @@ row says so.
 """
 
 import contextlib
+import os
 import shutil
 import statistics
 import subprocess
@@ -123,7 +124,8 @@ def _lazy_readers(origin: Machine, node: Machine, folder: Path) -> Iterator[dict
         for path in (cache, point):
             path.mkdir(exist_ok=True)
         with node.entered():
-            server = subprocess.Popen([*mount, point], stdout=subprocess.DEVNULL)
+            env = os.environ | {"TMPDIR": str(cache)}  # where casync keeps its chunks
+            server = subprocess.Popen([*mount, point], stdout=subprocess.DEVNULL, env=env)
         with server:
             try:
                 while not point.is_mount():  # neither says when it is ready
