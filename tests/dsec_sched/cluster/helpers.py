@@ -7,9 +7,10 @@ import json
 import dsec
 from dsec.wire import cluster as wire
 from scripts.cluster import PORT
-from tests.dsec.nodes import eventually
+from tests.dsec.nodes import BASE, eventually
 
 SMALL = {"backend": "container", "memory": "64M"}
+_CREATE = {"spec": {"image": BASE, **SMALL}}
 
 
 @contextlib.contextmanager
@@ -47,10 +48,17 @@ def request(host, method, path, body=None, headers=None, token=None):
         return answer.status, json.loads(data) if "json" in answer.headers["content-type"] else data.decode()
 
 
-def abandon(host, path, body, headers, token):
-    """Sends a request, and hangs up."""
+def keyed_create(cluster, host, key, **headers):
+    """Returns the sandbox's info, or the problem."""
+    headers["Idempotency-Key"] = key
+    return request(host, "POST", "/v1/sandboxes", _CREATE, headers, cluster.token)[1]
+
+
+def abandon_create(cluster, host, key):
+    """Sends the request, and hangs up."""
+    headers = {"Authorization": f"Bearer {cluster.token}", "Idempotency-Key": key}
     with contextlib.closing(http.client.HTTPConnection(host.machine.ip, PORT)) as connection:
-        connection.request("POST", path, json.dumps(body), {"Authorization": f"Bearer {token}"} | headers)
+        connection.request("POST", "/v1/sandboxes", json.dumps(_CREATE), headers)
 
 
 def copies(cluster, id):

@@ -27,7 +27,7 @@ from tests.dsec_sched.cluster.helpers import (
     copies,
     draining,
     evict_elsewhere,
-    request,
+    keyed_create,
 )
 
 pytestmark = pytest.mark.slow
@@ -366,31 +366,23 @@ def test_nothing_is_left_in_etcd_or_the_store_of_a_sandbox_that_ended_while_evic
 
 
 def test_a_create_that_is_retried_as_its_node_dies_finds_its_evicted_sandbox(cluster):
-    def create(host):
-        body, key = {"spec": {"image": BASE, **SMALL}}, {"Idempotency-Key": "late"}
-        return request(host, "POST", "/v1/sandboxes", body, key, cluster.token)[1]["id"]
-
     with cluster.client() as client:
-        box = client.get(create(first := cluster.hosts[0]))
+        box = client.get(keyed_create(cluster, first := cluster.hosts[0], "late")["id"])
         (host := evict_elsewhere(cluster, box)).kill()
         with ThreadPoolExecutor() as threads:
-            again = threads.submit(create, cluster.but(host, first)[0])
-            assert [each.id for each in client.list()] == [box.id] == [again.result()]
+            again = threads.submit(keyed_create, cluster, cluster.but(host, first)[0], "late")
+            assert [each.id for each in client.list()] == [box.id] == [again.result()["id"]]
 
 
 def test_a_retried_create_that_fails_removes_the_sandbox_of_its_first_attempt(cluster):
-    def create(host):
-        body, key = {"spec": {"image": BASE, **SMALL}}, {"Idempotency-Key": "failing"}
-        return request(host, "POST", "/v1/sandboxes", body, key, cluster.token)
-
-    id = create(first := cluster.hosts[0])[1]["id"]
+    id = keyed_create(cluster, first := cluster.hosts[0], "failing")["id"]
     (owner,) = copies(cluster, id)
     door = cluster.but(first)[0] if owner is first else owner
     for etcd in cluster.etcds:  # or the one that is away would be declared dead, and passed over
         etcd.kill()
     try:
         with apart(cluster.but(owner, door)[0].machine):
-            assert create(door)[1]["error"] == "Unreachable"
+            assert keyed_create(cluster, door, "failing")["error"] == "Unreachable"
             eventually(lambda: not copies(cluster, id))
     finally:
         cluster.start_etcd()

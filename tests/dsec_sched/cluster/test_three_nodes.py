@@ -1,5 +1,6 @@
 """Three real nodes in network namespaces, on real etcd and S3."""
 
+import functools
 import json
 import os
 import signal
@@ -16,12 +17,13 @@ from scripts.cluster import CONTAINERS, Cluster, apart
 from tests.dsec.nodes import BASE, eventually
 from tests.dsec_sched.cluster.helpers import (
     SMALL,
-    abandon,
+    abandon_create,
     assert_no_traceback,
     copies,
     draining,
     evict_elsewhere,
     is_lost,
+    keyed_create,
     request,
 )
 
@@ -131,38 +133,27 @@ def test_a_cancel_through_any_node_ends_the_command(cluster, client):
 
 
 def test_a_create_that_is_repeated_through_every_node_makes_one_sandbox(cluster, client):
-    def create(host, key, **headers):
-        body = {"spec": {"image": BASE, **SMALL}}
-        return request(
-            host, "POST", "/v1/sandboxes", body, {"Idempotency-Key": key, **headers}, cluster.token
-        )
-
-    first = create(cluster.hosts[0], "in turn", **{wire.FIRST_HEADER: "1"})[1]["id"]
-    assert [create(host, "in turn")[1]["id"] for host in cluster.hosts] == [first] * 3
-    overtaken = create(cluster.hosts[1], "overtaken")[1]["id"]
-    assert create(cluster.hosts[2], "overtaken", **{wire.FIRST_HEADER: "1"})[1]["id"] == overtaken
+    create = functools.partial(keyed_create, cluster)
+    first = create(cluster.hosts[0], "in turn", **{wire.FIRST_HEADER: "1"})["id"]
+    assert [create(host, "in turn")["id"] for host in cluster.hosts] == [first] * 3
+    overtaken = create(cluster.hosts[1], "overtaken")["id"]
+    assert create(cluster.hosts[2], "overtaken", **{wire.FIRST_HEADER: "1"})["id"] == overtaken
     with ThreadPoolExecutor() as threads:
         raced = {
-            answer["id"]
-            for status, answer in threads.map(create, cluster.hosts, ["race"] * 3)
-            if status == 200
+            answer["id"] for answer in threads.map(create, cluster.hosts, ["race"] * 3) if "id" in answer
         }
     assert len(raced) == 1
     assert {box.id for box in client.list()} == {first, overtaken, *raced}
 
 
 def test_an_abandoned_create_removes_what_it_made_and_not_what_its_caller_has(cluster, client):
-    body, (one, other, _) = {"spec": {"image": BASE, **SMALL}}, cluster.hosts
-
-    def create(host, key):
-        return request(host, "POST", "/v1/sandboxes", body, {"Idempotency-Key": key}, cluster.token)[1]["id"]
-
-    received = create(one, "received")
-    abandon(other, "/v1/sandboxes", body, {"Idempotency-Key": "received"}, cluster.token)
-    abandon(other, "/v1/sandboxes", body, {"Idempotency-Key": "dropped"}, cluster.token)
+    one, other, _ = cluster.hosts
+    received = keyed_create(cluster, one, "received")["id"]
+    abandon_create(cluster, other, "received")
+    abandon_create(cluster, other, "dropped")
     eventually(lambda: len(client.list()) == 2)
     eventually(lambda: len(client.list()) < 2)
-    anew = create(other, "dropped")
+    anew = keyed_create(cluster, other, "dropped")["id"]
     assert [box.id for box in client.list()] == [received, anew]
 
 
