@@ -253,7 +253,7 @@ class Frames:
             if (status := await connection.status()) != 200:
                 raise session.failure(status, await connection.read_all())
         except BaseException:
-            connection.close()
+            connection.abort()
             raise
         pool.heard = time.monotonic()
         return cls(pool, connection)
