@@ -125,7 +125,7 @@ case $action in
   test)
     build "${TESTING[@]}"
     prepare
-    [[ $* != *slow* ]] || python -m scripts.disks
+    [[ $* != *slow* || $* == *'not slow'* ]] || python -m scripts.disks
     run_tests "$@"
     ;;
   lint)
