@@ -37,7 +37,9 @@ class LayerDevices:
         with self._lock:
             known = self._devices.get(blob)
             loop = (known and Loop.reopen(known, blob)) or Loop.attach(blob, writable=False)
-            self._devices[blob] = loop.path
+            if loop.path != known:  # whatever that device showed before is gone
+                self._devices = {file: path for file, path in self._devices.items() if path != loop.path}
+                self._devices[blob] = loop.path
         with contextlib.closing(loop):
             self._keep(loop.path)
             yield loop.path
