@@ -1,6 +1,7 @@
-"""Giving the node's freed memory back to the host. Only glibc needs to be told."""
+"""Keeping the node's memory to what it uses: Python must find its garbage, and glibc give it back."""
 
 import ctypes
+import gc
 
 import trio
 
@@ -12,6 +13,17 @@ _TRIM_SECONDS = 10
 def use_one_arena() -> None:
     """Before any thread starts. Nothing can trim the top of a thread's own arena."""
     _libc.mallopt(_M_ARENA_MAX, 1)
+
+
+def pace_collector() -> None:
+    """Once the node has started.
+
+    Collections are rare, or a crowd of requests would be searched for garbage again and again. So they go deep
+    early, or what is left of a closed sandbox would wait an hour for one. Python still holds a full collection back
+    until a quarter more objects have come, which keeps their cost linear.
+    """
+    gc.freeze()
+    gc.set_threshold(20_000, 0, 0)
 
 
 def trim() -> None:

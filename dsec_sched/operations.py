@@ -120,6 +120,8 @@ class Operations:
         _, key, operation, size = self._ended.popleft()
         self._bytes -= size
         self._forget(key, operation)
+        if operation.collected:
+            operation.undo = None  # it may hold the whole request, which holds the operation
 
     async def _forget_in_time(self) -> None:
         while True:

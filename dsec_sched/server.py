@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import gc
 import grp
 import logging
 import os
@@ -68,8 +67,7 @@ async def _run(
             for sock in tcp:
                 await node.nursery.start(listener.serve, app, _Config(), sock, context)
                 tls.warn_if_exposed(sock, context)
-            gc.freeze()
-            gc.set_threshold(20_000)  # or a crowd of requests is searched for garbage again and again
+            heap.pace_collector()
             scheme = "https" if context else "http"
             addresses = [f"{scheme}://{sock.getsockname()[0]}:{sock.getsockname()[1]}" for sock in tcp]
             log.info("serving %s", " and ".join([str(home.socket), *addresses]))
