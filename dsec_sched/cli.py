@@ -62,8 +62,9 @@ def serve(listen: str | None, etcd: tuple[str, ...], memory: int | None, config:
 
     Its sandboxes outlive it, and the next node takes them up. `dsec-sched stop` ends them.
     """
-    from dsec_sched import server, settings
+    from dsec_sched import logfile, server, settings
 
+    logfile.start()
     home = Home.at()
     chosen = settings.load(home, config)
     if memory is not None:

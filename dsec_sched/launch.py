@@ -8,6 +8,7 @@ import os
 import signal
 import sys
 import traceback
+from pathlib import Path
 from typing import NoReturn
 
 from dsec.client import local
@@ -16,7 +17,6 @@ from dsec.home import Home
 from dsec_sched import locks
 
 _READY = b"\0"
-_MAX_LOG = 16 << 20
 
 
 def launch(home: Home) -> None:
@@ -25,22 +25,20 @@ def launch(home: Home) -> None:
     if locks.seated(home) is not None:
         return
     log = home.private("node") / "node.log"
-    if log.exists() and log.stat().st_size > _MAX_LOG:
-        log.replace(log.with_suffix(".log.1"))
     output = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
     listening, telling = os.pipe()
     if (node := os.fork()) == 0:
         os.close(listening)
         os.dup2(output, 1)
         os.dup2(output, 2)
-        _become_node(home, gate, telling)
+        _become_node(home, log, gate, telling)
     os.close(telling)
     if (word := os.read(listening, 1 << 16)) != _READY:
         os.waitpid(node, 0)
         raise Error(word.decode(errors="replace") or f"it crashed; see {log}")
 
 
-def _become_node(home: Home, gate: int, telling: int) -> NoReturn:
+def _become_node(home: Home, log: Path, gate: int, telling: int) -> NoReturn:
     told = False
 
     def tell(word: bytes) -> None:
@@ -60,8 +58,9 @@ def _become_node(home: Home, gate: int, telling: int) -> NoReturn:
             os.environ["DSEC_STORE"] = store
         os.chdir("/")
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
-        from dsec_sched import server, settings
+        from dsec_sched import logfile, server, settings
 
+        logfile.start(log)
         server.serve(home, settings.load(home), lambda: tell(_READY))
     except BaseException as error:
         traceback.print_exc()

@@ -314,7 +314,7 @@ class Sandboxes:
     async def close(self, id: str) -> None:
         if (entry := self._entries.get(id)) is None:
             return
-        if not entry.closing:
+        if first := not entry.closing:
             entry.closing = True
             for tell in self.on_ended:
                 tell(entry.record)
@@ -322,8 +322,21 @@ class Sandboxes:
             self._names.remove(entry)
             with logged(f"delete the record of sandbox {id}"):  # a full disk must not stop what frees it
                 self._state.delete(id)
-        await self._tear_down(entry)
+        try:
+            await self._tear_down(entry)
+        except Exception:
+            if first:
+                self._nursery.start_soon(self._close_at_last, id, entry)
+            raise
         self._entries.pop(id, None)
+
+    async def _close_at_last(self, id: str, entry: Entry) -> None:
+        """It is in no list any more, so nobody else would free its quota and its files."""
+        pause = 1
+        while self._entries.get(id) is entry:
+            await self.discard(id)
+            await trio.sleep(pause)
+            pause = min(2 * pause, _LONGEST_NAP)
 
     async def discard(self, *ids: str) -> None:
         async def close(id: str) -> None:

@@ -39,7 +39,6 @@ def serve(home: Home, settings: Settings, ready: Callable[[], None]) -> None:
     context = tls.server_context(settings.access.tls_cert, settings.access.tls_key, home.path)
     locks.take_seat(home)
     heap.use_one_arena()
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     hypercorn.trio.tcp_server.MAX_RECV = 256 << 10  # an upload costs by the piece, and there is no setting

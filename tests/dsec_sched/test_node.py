@@ -15,7 +15,7 @@ import pytest
 
 import dsec
 from dsec.home import Home
-from dsec_sched import locks
+from dsec_sched import locks, logfile
 from scripts.scratch import leftovers
 from tests.dsec.nodes import BASE, BIN, end_node, eventually, node_home, runs, served
 
@@ -52,6 +52,28 @@ def test_twenty_callers_that_race_start_one_node(node, threads):
     assert len(ids) == 20
     assert (node.path / "node" / "node.log").read_text().count("serving") == 1
     assert f"`kill {locks.seated(node)}`" in sched("serve").stderr
+
+
+def test_a_running_node_keeps_its_log_bounded(node, client):
+    client.list()
+    log = node.path / "node/node.log"
+    os.truncate(log, logfile.MAX_BYTES)
+    client.create(BASE, ttl=0.1)
+    eventually(lambda: log.with_suffix(".log.1").exists() and log.exists() and "expired" in log.read_text())
+    assert log.stat().st_size < 1000
+    assert Path(f"/proc/{locks.seated(node)}/fd/2").readlink() == log
+
+
+def test_a_sandbox_that_cannot_be_removed_at_first_is_removed_later(node, client):
+    box = client.create(BASE)
+    (stuck := node.path / "sandboxes" / box.id / "stuck").touch()
+    subprocess.run(["chattr", "+i", stuck], check=True)
+    try:
+        with pytest.raises(dsec.Error, match="not permitted"):
+            box.close()
+    finally:
+        subprocess.run(["chattr", "-i", stuck], check=True)
+    eventually(lambda: not list(node.path.glob(f"sandboxes/{box.id}*")))
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
