@@ -36,6 +36,17 @@ def collect(store: Store, now: float) -> None:
                 store.untag(name)
 
 
+def renew(store: Store, name: str, now: float) -> None:
+    """A template that cannot be renewed still serves. Blocks."""
+    try:
+        tag = store.read_tag(name)
+        if now - tag.created > _RENEW_SECONDS:
+            store.tag(name, tag.manifest)
+            collect(store, now)
+    except (ImageNotFound, StoreError) as error:
+        log.warning("cannot renew a template: %s", error)
+
+
 class Templates:
     def __init__(self, store: Store, folder: Path, vmm: Vmm) -> None:
         self._store, self._folder, self._vmm = store, folder, vmm
@@ -59,17 +70,8 @@ class Templates:
                     self._known[key] = await self._find(key) or await self._keep(key, await make())
             if (now := time.time()) > self._renewed.get(key, 0) + _RENEW_SECONDS:
                 self._renewed[key] = now
-                await trio.to_thread.run_sync(self._renew, f"template:{key}", now)
+                await trio.to_thread.run_sync(renew, self._store, f"template:{key}", now)
             return self._known[key]
-
-    def _renew(self, name: str, now: float) -> None:
-        try:
-            tag = self._store.read_tag(name)
-            if now - tag.created > _RENEW_SECONDS:
-                self._store.tag(name, tag.manifest)
-                collect(self._store, now)
-        except (ImageNotFound, StoreError) as error:
-            log.warning("cannot renew a template: %s", error)
 
     async def discard(self, boot: Boot, shape: Shape, template: Memory) -> None:
         key = self._key(boot, shape)

@@ -20,8 +20,6 @@ from dsec_vmm.cell import Cell
 from dsec_vmm.locks import locked
 from dsec_vmm.record import Memory, Plan
 
-_RENEW_SECONDS = 86400
-
 
 class FirstBoot(msgspec.Struct, frozen=True):
     state: Blob
@@ -73,9 +71,7 @@ class FirstBoots:
             tag = self._store.read_tag(name)
         except (ImageNotFound, Damaged):
             return None
-        if (now := time.time()) - tag.created > _RENEW_SECONDS:
-            self._store.tag(name, tag.manifest)
-            templates.collect(self._store, now)
+        templates.renew(self._store, name, time.time())
         return FirstBoot(**tag.manifest.files)
 
     def keep(self, name: str, memory: Memory, cell: Cell) -> FirstBoot:
