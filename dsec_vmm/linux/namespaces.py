@@ -18,6 +18,12 @@ T = TypeVar("T")
 
 OWN_NETWORK = "/proc/thread-self/ns/net"
 
+GATE = ("/bin/sh", "-c", 'read -r _ && exec "$@"', "sh")
+"""Holds a program back until a line comes on stdin, so that it can first be put in its cgroup.
+
+If we die before that, the pipe closes and it never starts.
+"""
+
 
 async def run_unshared(work: Callable[[], T], flags: int = 0) -> T:
     """Runs `work` in a new thread with its own mounts and working directory, and the namespaces in `flags`.

@@ -19,8 +19,6 @@ from dsec_vmm.linux.process import ProcessId
 from dsec_vmm.network.nft import NetworkFailed
 from dsec_vmm.patience import patient
 
-# A helper starts only once it is written down and in its cgroup. If we die first, the pipe closes and it never does.
-_GATE = ("/bin/sh", "-c", 'read -r _ && exec "$@"', "sh")
 _CPUS, _PIDS = 2, 32768
 _START_SECONDS = 20
 
@@ -105,7 +103,9 @@ class Helpers:
             inherited = [gate.fileno(), output.fileno(), output.fileno(), config.fileno()]
             inherited += [] if helper.passed is None else [helper.passed]
             with namespaces.in_network(helper.network):
-                process = ProcessId.of(namespaces.spawn([*_GATE, *helper.argv], dict(enumerate(inherited))))
+                process = ProcessId.of(
+                    namespaces.spawn([*namespaces.GATE, *helper.argv], dict(enumerate(inherited)))
+                )
             try:
                 noted = msgspec.json.encode(_Running(process, helper.digest))
                 (self._folder / f"{helper.name}.pid").write_bytes(noted)

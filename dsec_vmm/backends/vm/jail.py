@@ -25,9 +25,6 @@ MAC = "06:00:00:00:00:02"
 # A guest keeps the sizes that it saw at boot. A file system does not mind a drive that is too long.
 _BLANK_DRIVE = 8 << 40
 
-# The VMM starts only once it is in its cgroup. If we die first, the pipe closes and it never does.
-_GATE = ("/bin/sh", "-c", 'read -r _ && exec "$@"', "sh")
-
 _MAX_THREADS = 256
 _SYSTEM = ("usr", "bin", "sbin", "lib", "lib64", "etc/ld.so.cache")
 
@@ -78,7 +75,7 @@ class Jail:
             namespaces.make_tap(TAP, self.uid)
             confine()
             inherited = [gate.fileno(), console.fileno(), console.fileno(), *descriptors]
-            return namespaces.spawn([*_GATE, *argv], dict(enumerate(inherited)))
+            return namespaces.spawn([*namespaces.GATE, *argv], dict(enumerate(inherited)))
 
         if SCRATCH in files:
             os.chown(files[SCRATCH], self.uid, self.uid)
