@@ -1,5 +1,6 @@
 """What the three commands share: how they fail, and how they print."""
 
+import json
 import os
 import re
 import signal
@@ -87,8 +88,18 @@ def parsed_by(
     return lambda _context, option, value: None if value is None else parse(value, option.opts[-1])
 
 
+def variables(_context: click.Context, _option: click.Parameter, texts: tuple[str, ...]) -> dict[str, str]:
+    """The callback of a repeated `K=V`. A bare `K` passes on the caller's own, if it has one."""
+    pairs = (text.partition("=") for text in texts)
+    return {
+        name: value if equals else os.environ[name]
+        for name, equals, value in pairs
+        if equals or name in os.environ
+    }
+
+
 def print_json(value: object) -> None:
-    click.echo(msgspec.json.format(msgspec.json.encode(value)))
+    click.echo(json.dumps(msgspec.to_builtins(value), indent=2))  # msgspec refuses a name that is not UTF-8
 
 
 def printable(text: str) -> str:

@@ -4,7 +4,6 @@ import contextlib
 import datetime
 import functools
 import logging
-import os
 import signal
 import sys
 from collections.abc import Iterator
@@ -19,7 +18,7 @@ from dsec.errors import Error, ImageNotFound
 from dsec.home import Home
 from dsec.units import format_size, parse_duration
 from dsec_fs.disk_commands import add_agent, disk_options
-from dsec_fs.mount.commands import COMMANDS
+from dsec_fs.mount.commands import COMMANDS, STORE_HELP
 from dsec_fs.store import Damaged, Store, TooNew, canonical_name
 from dsec_fs.store.directory import DirectoryOrigin
 from dsec_fs.store.gc import GRACE_SECONDS, collect
@@ -40,7 +39,7 @@ store_option = click.option(
     "--store",
     metavar="URL",
     callback=lambda _context, _option, url: _open_store(url),
-    help="A directory or s3://bucket/prefix.  [default: $DSEC_STORE, else $DSEC_HOME/store]",
+    help=STORE_HELP,
 )
 quiet_option = click.option("-q", "--quiet", is_flag=True, help="Show no progress.")
 
@@ -150,15 +149,6 @@ def _import_list(store: Store, file: IO[bytes], jobs: int, quiet: bool, as_json:
         raise Error(f"{failed} of {len(outcomes)} images failed; the others are in the store")
 
 
-def _arguments(_context: click.Context, _option: click.Parameter, texts: tuple[str, ...]) -> dict[str, str]:
-    pairs = (text.partition("=") for text in texts)
-    return {
-        name: value if given else os.environ[name]
-        for name, given, value in pairs
-        if given or name in os.environ
-    }
-
-
 @cli.command()
 @click.argument("directory", metavar="DIR")
 @click.argument("name", metavar="NAME[:TAG]")
@@ -170,7 +160,7 @@ def _arguments(_context: click.Context, _option: click.Parameter, texts: tuple[s
     "args",
     multiple=True,
     metavar="K=V",
-    callback=_arguments,
+    callback=commandline.variables,
     help="Set an ARG. K alone passes on your own variable.",
 )
 @click.option("--target", metavar="STAGE", help="The stage to build. Default: the last.")

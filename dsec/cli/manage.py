@@ -1,7 +1,6 @@
 """`dsec-vm ps`, `cp`, `logs` and `rm`."""
 
 import contextlib
-import json
 import os
 import posixpath
 import re
@@ -9,12 +8,11 @@ import time
 from collections.abc import Callable, Iterable
 
 import click
-import msgspec
 
 from dsec.cli.attach import relay
 from dsec.cli.node import FAILURE, Node, complete_id, notice
 from dsec.client.blocking import Sandbox
-from dsec.commandline import json_option, print_table, printable
+from dsec.commandline import json_option, print_json, print_table, printable
 from dsec.errors import InvalidSpec, SandboxLost, SandboxNotFound
 from dsec.units import format_size
 from dsec.wire import endpoints, models
@@ -30,8 +28,8 @@ _INSIDE = re.compile(r"([^/.:][^/:]*):(.*)", re.DOTALL)
 def ps(every: bool, quiet: bool, job: str | None, as_json: bool) -> None:
     """List sandboxes, oldest first."""
     infos = Node().ask(endpoints.LIST, models.Selection(every, job))
-    if as_json:  # not `print_json`: a label need not be UTF-8
-        click.echo(json.dumps(msgspec.to_builtins(infos), indent=2))
+    if as_json:
+        print_json(infos)
     elif quiet:
         click.echo("".join(f"{info.id}\n" for info in infos), nl=False)
     else:

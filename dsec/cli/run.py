@@ -1,7 +1,6 @@
 """`dsec-vm run` and `dsec-vm exec`."""
 
 import contextlib
-import os
 from collections.abc import Callable
 from typing import Any, get_args
 
@@ -12,7 +11,7 @@ from dsec.cli.node import Node, complete_id, notice
 from dsec.cli.progress import show_progress
 from dsec.cli.screen import keeping_last_screen
 from dsec.client.client import request_for
-from dsec.commandline import parsed_by
+from dsec.commandline import parsed_by, variables
 from dsec.errors import InvalidSpec
 from dsec.spec import BackendName, Spec
 from dsec.units import parse_duration
@@ -45,17 +44,6 @@ class _EndsInCommand(click.Command):
             raise
 
 
-def _variables(
-    _context: click.Context, _option: click.Parameter, settings: tuple[str, ...]
-) -> dict[str, str]:
-    pairs = (setting.partition("=") for setting in settings)
-    return {
-        name: value if equals else os.environ[name]
-        for name, equals, value in pairs
-        if equals or name in os.environ
-    }
-
-
 def _command_options(function: Callable[..., int]) -> Callable[..., int]:
     for option in (
         click.option(
@@ -73,7 +61,7 @@ def _command_options(function: Callable[..., int]) -> Callable[..., int]:
             "--env",
             multiple=True,
             metavar="K=V",
-            callback=_variables,
+            callback=variables,
             help="Set a variable. K alone passes on your own.",
         ),
     ):

@@ -1,7 +1,6 @@
 """`dsec-vm top`."""
 
 import collections
-import json
 import shutil
 import sys
 import time
@@ -10,7 +9,7 @@ import click
 import msgspec
 
 from dsec.cli.node import Node
-from dsec.commandline import json_option, parsed_by, print_table, printable
+from dsec.commandline import json_option, parsed_by, print_json, print_table, printable
 from dsec.units import format_size, parse_duration
 from dsec.wire.density import USAGE, NodeUse, SandboxUse
 
@@ -46,8 +45,8 @@ def top(job: str | None, once: bool, interval: float, as_json: bool) -> None:
         ]
 
     nodes = look()
-    if as_json:  # not `print_json`: a name need not be UTF-8
-        click.echo(json.dumps(msgspec.to_builtins(nodes), indent=2))
+    if as_json:
+        print_json(nodes)
     elif once or not sys.stdout.isatty():
         _show(nodes, sys.maxsize)
     else:

@@ -14,7 +14,10 @@ from dsec_fs.mount import control, launch
 from dsec_fs.mount.settings import CACHE_SIZE, READ_DEADLINE, Settings
 from dsec_fs.store import canonical_name
 
-_store_option = click.option("--store", metavar="URL", help="A directory or s3://bucket/prefix. [DSEC_STORE]")
+STORE_HELP = (
+    "A directory or s3://bucket/prefix.  [default: $DSEC_STORE, else the cluster's, else $DSEC_HOME/store]"
+)
+_store_option = click.option("--store", metavar="URL", help=STORE_HELP)
 
 
 @click.command()
@@ -85,15 +88,15 @@ def _readable(key: str, value: float) -> object:
 
 
 @click.command()
-@click.argument("mountpoint")
+@click.argument("mountpoint", required=False)
 @click.argument("urls", metavar="[http://HOST:PORT]...", nargs=-1)
 @click.option("--none", is_flag=True, help="Stop asking any peer.")
 @json_option
-def peers(mountpoint: str, urls: tuple[str, ...], none: bool, as_json: bool) -> None:
-    """Show a running mount's peers, or replace them."""
+def peers(mountpoint: str | None, urls: tuple[str, ...], none: bool, as_json: bool) -> None:
+    """Show a running mount's peers, or replace them. By default, those of the one in DSEC_HOME."""
     if urls and none:
         raise click.UsageError("Give peers or --none, not both.")
-    path = control.socket_of(mountpoint)
+    path = control.socket_of(mountpoint or Home.at().mountpoint)
     if urls or none:
         control.request(path, "peers", peers=urls)
     states = control.request(path, "stats")["peers"]

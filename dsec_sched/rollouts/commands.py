@@ -1,25 +1,19 @@
 """`dsec-sched jobs` and `export`. They ask a node, so they work from wherever the SDK does."""
 
 import collections
-import json
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
-import msgspec
 
 import dsec
-from dsec.commandline import json_option, print_table, printable
+from dsec.commandline import json_option, print_json, print_table, printable
 
 if TYPE_CHECKING:
     from dsec import Step, Trajectory
 
 _SHOWN_LINES = 20
-
-
-def _print_json(value: object) -> None:
-    click.echo(json.dumps(msgspec.to_builtins(value), indent=2))  # a name need not be UTF-8
 
 
 def _number(value: float | None) -> str:
@@ -39,7 +33,7 @@ def jobs(job: str | None, key: str | None, full: bool, as_json: bool) -> None:
         if job is None:
             infos = client.jobs()
             if as_json:
-                _print_json(infos)
+                print_json(infos)
                 return
             print_table(
                 ["JOB", "STATE", "OPEN", "FINISHED", "CLOSED", "LOST", "EXPIRED", "REWARD"],
@@ -51,7 +45,7 @@ def jobs(job: str | None, key: str | None, full: bool, as_json: bool) -> None:
             return
         (handle := client.job(job)).info()
         if key is not None and as_json:
-            _print_json(export.row(handle.trajectory(key)))
+            print_json(export.row(handle.trajectory(key)))
         elif key is not None:
             _show(handle.trajectory(key), full)
         else:
@@ -60,7 +54,7 @@ def jobs(job: str | None, key: str | None, full: bool, as_json: bool) -> None:
                 for t in handle.trajectories(wait=False)
             ]
             if as_json:
-                _print_json(rows)
+                print_json(rows)
             else:
                 cells = (["-" if cell is None else cell for cell in row.values()] for row in rows)
                 print_table(["ID", "KEY", "STATUS", "REWARD", "STEPS"], cells)
@@ -148,7 +142,7 @@ def export(job: str, file: str, form: str | None, after: str | None, as_json: bo
         with replacing(Path("/dev/stdout" if file == "-" else file), 0o644) as out:
             write(map(counted, handle.trajectories(after, wait=False)), out)
     if as_json and file != "-":
-        _print_json({"trajectories": counts.total(), "statuses": dict(counts), "cursor": cursor})
+        print_json({"trajectories": counts.total(), "statuses": dict(counts), "cursor": cursor})
     else:
         detail = ", ".join(f"{count} {status}" for status, count in counts.items())
         click.echo(f"Wrote {counts.total()} trajectories{detail and f' ({detail})'}.", err=True)
