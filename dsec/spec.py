@@ -200,7 +200,10 @@ def _size(least: int, most: int) -> _Check:
     def check(value: object, what: str) -> int:
         if not least <= (size := parse_size(value, what)) <= most:
             bounds = f"{format_size(least)} to {format_size(most)}"
-            raise InvalidSpec(f"{what}: {value!r} means {format_size(size)}, which is not from {bounds}")
+            advice = f"; give a unit, as in {size}M" if 0 < size < 1 << 20 and str(value).isdecimal() else ""
+            raise InvalidSpec(
+                f"{what}: {value!r} means {format_size(size)}, which is not from {bounds}{advice}"
+            )
         return size
 
     return check

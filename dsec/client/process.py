@@ -11,7 +11,7 @@ from dsec.client.script import Script
 from dsec.client.session import Frames
 from dsec.errors import InvalidSpec, SandboxLost, SandboxNotFound
 from dsec.results import Result
-from dsec.units import Duration, Size, parse_duration, parse_size
+from dsec.units import Duration, Size, format_size, parse_duration, parse_size
 from dsec.wire import endpoints, models
 from dsec.wire.codec import OUTPUT_HEADER, Frame
 
@@ -33,7 +33,12 @@ def seconds(timeout: Duration | None) -> float | None:
 
 
 def cap(max_output: Size | None) -> int:
-    return models.DEFAULT_OUTPUT if max_output is None else parse_size(max_output, "max_output")
+    size = models.DEFAULT_OUTPUT if max_output is None else parse_size(max_output, "max_output")
+    if size > models.MAX_OUTPUT:
+        raise InvalidSpec(
+            f"max_output: at most {format_size(models.MAX_OUTPUT)}; spawn a command to stream more"
+        )
+    return size
 
 
 @dataclasses.dataclass(frozen=True, slots=True)

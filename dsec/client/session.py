@@ -187,7 +187,8 @@ class Session:
                 raise Unreachable(reason)
             if hopeless:
                 names = ", ".join(each.name for each in self._pools or [pool])
-                raise Unreachable(f"no node answers at {names}: {reason}")
+                advice = "; check the address, and that a node serves there" if never and self._pools else ""
+                raise Unreachable(f"no node answers at {names}: {reason}{advice}")
             if refused and pool.home and not answered:
                 await self._revive(pool.home, start=start and not breaks)
                 deadline += time.monotonic() - now

@@ -8,17 +8,18 @@ import msgspec
 from dsec.errors import InvalidSpec
 from dsec.spec import BackendName, Spec
 
-Count = Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]
-Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e10)]
-Cells = Annotated[int, msgspec.Meta(ge=0, le=0xFFFF)]
-Cap = Annotated[int, msgspec.Meta(ge=0, le=1 << 30)]
-Name = Annotated[str, msgspec.Meta(min_length=1, max_length=4096)]
-IfExists = Literal["replay", "continue", "restart"]
-
 MAX_BATCH = 4096
 MAX_FORKS = 1024
 MAX_STDIN = 128 << 20
+MAX_OUTPUT = 1 << 30
 DEFAULT_OUTPUT = 10 << 20
+
+Count = Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]
+Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e10)]
+Cells = Annotated[int, msgspec.Meta(ge=0, le=0xFFFF)]
+Cap = Annotated[int, msgspec.Meta(ge=0, le=MAX_OUTPUT)]
+Name = Annotated[str, msgspec.Meta(min_length=1, max_length=4096)]
+IfExists = Literal["replay", "continue", "restart"]
 
 
 class Request(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):

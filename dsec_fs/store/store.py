@@ -156,4 +156,4 @@ class Store:
             return None
 
     def _not_found(self, name: str) -> ImageNotFound:
-        return ImageNotFound(f"no image is named {name} in the store {self.url}")
+        return ImageNotFound(f"no image is named {name} in the store {self.url}; `dsec-fs ls` lists them")

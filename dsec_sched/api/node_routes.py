@@ -138,7 +138,7 @@ def _check(item: models.Create, store: str, caller: Caller) -> Spec:
     if named not in (None, store):
         raise InvalidSpec(
             f"DSEC_STORE is {item.store}, but the node that runs serves {store}; "
-            "use another DSEC_HOME, or end the node with `dsec-sched stop`"
+            "unset it, use another DSEC_HOME, or end the node and its sandboxes with `dsec-sched stop`"
         )
     caller.check_job((spec := models.spec_from(item.spec)).job)
     return spec

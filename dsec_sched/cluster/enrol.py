@@ -60,7 +60,8 @@ async def enrol(home: Home, flags: dict[str, Any], secret_file: Path | None, *, 
         store = Store(named_store or (charter.store if charter else home.store), retry=False)
         if store.url != Store(home.store).url and home.socket.exists():
             raise InvalidSpec(
-                f"this host's node is on another store than {store.url}; first run `dsec-sched stop`"
+                f"this host's node is on another store than {store.url}; "
+                "first end it and its sandboxes with `dsec-sched stop`"
             )
         mine = await papers.issue(etcd, home, chosen, listen)
         await check_name(etcd, mine.name, mine.home)

@@ -22,7 +22,7 @@ _VERSION = 1
 @click.option("--nodes", type=int, default=160, help="The defaults below scale with it.  [default: 160]")
 @click.option("--live", type=int, help="Sandboxes at the start.  [default: 380000]")
 @click.option("--rate", type=float, help="Creates a second.  [default: 5000]")
-@click.option("--images", type=int, help="How many images those are of.  [default: 10000]")
+@click.option("--images", type=int, help="How many images the sandboxes use.  [default: 10000]")
 @click.option("--burst", type=int, help="Creates of one job that arrive at once.  [default: 32000]")
 @click.option("--samples", type=int, help="How many of the burst share an image.  [default: 16]")
 @click.option("--entries", type=int, help="How many nodes the burst arrives at.  [default: all]")
@@ -43,7 +43,7 @@ _VERSION = 1
 )
 @json_option
 def simulate(policies: tuple[str, ...], plot: Path | None, as_json: bool, **given: Any) -> None:
-    """Run placement, admission and reclaim on a virtual clock, at DSec's published load."""
+    """Run placement, admission and reclaim on a virtual clock, by default for 160 nodes."""
     from dsec_sched.simulation import cluster
     from dsec_sched.simulation.scenario import Scenario
 

@@ -52,7 +52,7 @@ def test_large_stdin_comes_back_whole(box):
         ({"command": "a", "timeout": "soon"}, "timeout"),
         ({"command": "a", "stdin": 5}, "stdin"),
         ({"command": "a", "shell": True}, "shell: True names no program"),
-        ({"command": "a", "max_output": "1T"}, "max_output"),
+        ({"command": "a", "max_output": "2G"}, "max_output: at most 1.*spawn"),
         ({"command": "a", "stderr": subprocess.PIPE}, "stderr"),
     ],
 )
