@@ -139,6 +139,13 @@ def test_every_option_has_help():
     ] == []
 
 
+def test_every_option_is_in_the_manual():
+    options = [
+        each for command in COMMANDS.values() for each in command.params if isinstance(each, click.Option)
+    ]
+    assert [each.opts for each in options if unnamed(each.opts) == each.opts] == []
+
+
 def test_every_setting_is_in_the_manual():
     def keys(kind):
         if isinstance(kind, msgspec.StructMeta):
