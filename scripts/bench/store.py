@@ -60,7 +60,7 @@ def _memory(small: int, large: int) -> Figure:
         f"{large / MB:.0f} MB",
         f"{small / MB:.0f} MB (importing {_SMALL // MB} MB)",
         f"{large / small:.2f}×",
-        "flat (at most 1.25x)",
+        "flat (at most 1.25×)",
         large <= 1.25 * small,
     )
 
