@@ -7,6 +7,7 @@ of the router: it listens there, and calls from the host's namespace, which is i
 import base64
 import contextlib
 import functools
+import logging
 import os
 import pwd
 import socket
@@ -32,6 +33,7 @@ FOLDER, NODES = "policies", "nodes.json"
 _CONFIG, _HOST = 3, 4
 _HEAD_SECONDS, _LOOKUP_SECONDS = 60, 2
 _PIECE = 256 << 10
+_BROKEN = trio.BrokenResourceError, trio.ClosedResourceError  # the second after `_break_off`
 _OURS_TO_SAY = (b"host", b"connection", b"proxy-connection", b"proxy-authorization", b"upgrade")
 
 
@@ -46,11 +48,16 @@ class _Refused(Exception):
 
 
 async def _serve(config: Config, caller: trio.SocketStream) -> None:
-    with contextlib.suppress(OSError, trio.BrokenResourceError, trio.TooSlowError, h11.ProtocolError):
+    """Never raises, which would end every other sandbox's connections too."""
+    try:
         try:
             await _relay(config, caller)
         except _Refused as refusal:
             await caller.send_all(refusal.answer)
+    except* (*_BROKEN, OSError, trio.TooSlowError, h11.ProtocolError):
+        pass
+    except* Exception:
+        logging.getLogger(__name__).exception("dropped a connection")
 
 
 async def _relay(config: Config, caller: trio.SocketStream) -> None:
@@ -142,7 +149,7 @@ async def _next(http: h11.Connection, stream: trio.SocketStream) -> object:
 async def _copy_body(
     near: h11.Connection, caller: trio.SocketStream, far: h11.Connection, upstream: trio.SocketStream
 ) -> None:
-    with contextlib.suppress(trio.BrokenResourceError, h11.ProtocolError):
+    with contextlib.suppress(*_BROKEN, h11.ProtocolError):
         while isinstance(event := await _next(near, caller), h11.Data):
             await upstream.send_all(far.send(event))
         await upstream.send_all(far.send(h11.EndOfMessage()))
@@ -156,7 +163,7 @@ async def _copy(source: trio.SocketStream, sink: trio.SocketStream) -> None:
         while data := await source.receive_some(_PIECE):
             await sink.send_all(data)
         await sink.send_eof()
-    except trio.BrokenResourceError:
+    except _BROKEN:
         _break_off(source, sink)
 
 

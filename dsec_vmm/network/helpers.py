@@ -82,7 +82,8 @@ class Helpers:
                 await trio.sleep(0.1)
                 if not self._folder.exists():  # `dsec-sched stop`
                     return
-                log.warning("the network's helper %s has ended, and is started again", helper.name)
+                last = self._last_words(helper)
+                log.warning("the network's helper %s has ended, and is started again: %s", helper.name, last)
                 try:
                     process = await self._start(helper)
                 except (Error, OSError) as error:
@@ -90,12 +91,11 @@ class Helpers:
                     await trio.sleep(10)
 
     async def _start(self, helper: Helper) -> ProcessId:
-        said = self._folder / f"{helper.name}.log"
         reading, writing = os.pipe()
         with (
             os.fdopen(reading, "rb") as gate,
             os.fdopen(writing, "wb", buffering=0) as release,
-            said.open("wb") as output,
+            (self._folder / f"{helper.name}.log").open("wb") as output,
             open(os.memfd_create("config"), "w") as config,  # noqa: ASYNC230 - it is memory
         ):
             config.write(helper.config)
@@ -112,12 +112,17 @@ class Helpers:
                 await trio.to_thread.run_sync(self._enlist, process.pid)
                 release.write(b"\n")
                 if helper.answers and not await _wait_ready(helper.network, helper.answers, process):
-                    last = read_tail(said).strip().rpartition("\n")[2]
-                    raise NetworkFailed(f"{Path(helper.argv[0]).name} did not start: {last}")
+                    raise NetworkFailed(
+                        f"{Path(helper.argv[0]).name} did not start: {self._last_words(helper)}"
+                    )
             except BaseException:
                 await _kill(process)
                 raise
         return process
+
+    def _last_words(self, helper: Helper) -> str:
+        said = read_tail(self._folder / f"{helper.name}.log")
+        return said.strip().rpartition("\n")[2] or "it said nothing"
 
     def _enlist(self, pid: int) -> None:
         self._cgroup.create(_CPUS, _PIDS)
