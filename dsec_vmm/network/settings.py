@@ -4,17 +4,16 @@ import ssl
 import urllib.parse
 from ipaddress import IPv4Network, ip_address
 from pathlib import Path
-from typing import Annotated
 
 import msgspec
 
 from dsec.allow import check_allow, parse_rule
 from dsec.errors import InvalidSpec
-from dsec.units import Bytes, format_size
+from dsec.units import Bytes, format_size, parse_size
 from dsec_vmm.network.addresses import NEVER
 
 _RATES = range(16 << 10, (4 << 30) - 1)  # tbf counts bytes a second in 32 bits
-_Count = Annotated[int, msgspec.Meta(ge=1, le=1_000_000)]
+_MAX_COUNT = 1_000_000
 
 
 class NetworkSettings(msgspec.Struct, frozen=True, kw_only=True):
@@ -27,8 +26,8 @@ class NetworkSettings(msgspec.Struct, frozen=True, kw_only=True):
     ca: str | None = None
     rate: Bytes | None = None
     """Bytes a second for each sandbox, each way."""
-    connections: _Count = 4096
-    connection_rate: _Count = 500
+    connections: int = 4096
+    connection_rate: int = 500
     uplinks: str = "10.254.212.0/22"
     """Each router takes eight addresses from here for its link to the host."""
 
@@ -45,10 +44,20 @@ class NetworkSettings(msgspec.Struct, frozen=True, kw_only=True):
             _cidr(entry, "blocked")
         if uplink_pool(self).prefixlen > 29:
             raise InvalidSpec(f"uplinks: {self.uplinks} has fewer than eight addresses")
-        if self.rate is not None and self.rate not in _RATES:
-            raise InvalidSpec(f"rate: {format_size(self.rate)} a second is not from 16 KiB to below 4 GiB")
+        if self.rate is not None:
+            msgspec.structs.force_setattr(self, "rate", rate := parse_size(self.rate, "rate"))
+            if rate not in _RATES:
+                raise InvalidSpec(f"rate: {format_size(rate)} a second is not from 16 KiB to below 4 GiB")
+        for name in ("connections", "connection_rate"):
+            if type(count := getattr(self, name)) is not int or not 1 <= count <= _MAX_COUNT:
+                raise InvalidSpec(f"{name}: {count!r} is not a whole number from 1 to {_MAX_COUNT:,}")
         dns_servers(self)
         proxy_url(self)
+
+    def __repr__(self) -> str:
+        """Without `proxy`, which may hold a password."""
+        shown = (f"{name}={getattr(self, name)!r}" for name in self.__struct_fields__ if name != "proxy")
+        return f"NetworkSettings({', '.join(shown)})"
 
 
 def uplink_pool(settings: NetworkSettings) -> IPv4Network:

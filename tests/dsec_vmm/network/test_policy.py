@@ -77,12 +77,20 @@ def test_whatever_is_accepted_is_plain_and_stays_as_it_is(entry):
         ({"dns": "dns.example"}, "not an address"),
         ({"proxy": "socks5://me:secret@proxy"}, r"^proxy: expected http://\[USER:PASSWORD@]HOST\[:PORT]$"),
         ({"rate": 100}, "from 16 KiB"),
+        ({"rate": "fast"}, "not a size"),
+        ({"connections": 0}, "connections: 0 is not a whole number from 1"),
         ({"uplinks": "10.0.0.0/30"}, "fewer than eight"),
     ],
 )
 def test_a_bad_setting_is_refused_with_its_cause(settings, says):
     with pytest.raises(dsec.InvalidSpec, match=says):
         NetworkSettings(**settings)
+
+
+def test_settings_take_a_size_as_text_and_do_not_show_the_proxys_password():
+    settings = NetworkSettings(rate="50M", proxy="me:secret@proxy")
+    assert settings.rate == 50 << 20
+    assert "secret" not in repr(settings)
 
 
 def test_an_authority_may_be_pem_from_any_editor_or_der(tmp_path):
