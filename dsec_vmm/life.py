@@ -338,6 +338,7 @@ class Life(Vitals):
             self._reachable.set()
         await self.backend.wake(self.cell, self.link)
         await self._name_host()
+        await self.port.wake(self.record, self.guest)
         self._note(state="running")
 
     async def _relaunch(self) -> None:

@@ -62,11 +62,16 @@ async def furnish(guest: Guest, ca: bytes) -> None:
 
 async def lent(guest: Guest) -> Lent:
     """The guest is asked, since it may have got its authority from another node, or under other settings."""
-    try:
-        ca = await guest.read_file(_ANCHOR, max_bytes="8M", user=0)
-    except OSError:
-        return Lent([_RESOLV])
-    return Lent([_RESOLV, _ANCHOR, _ANCHOR_LINK], {_BUNDLE: ca})
+    if ca := await _read_first(guest, _ANCHOR):
+        return Lent([_RESOLV, _ANCHOR, _ANCHOR_LINK], {_BUNDLE: ca})
+    return Lent([_RESOLV])
+
+
+async def _read_first(guest: Guest, *paths: str) -> bytes:
+    for path in paths:
+        with contextlib.suppress(OSError):
+            return await guest.read_file(path, max_bytes="8M", user=0)
+    return b""
 
 
 async def _write_through(guest: Guest, path: str, data: bytes) -> None:
@@ -78,11 +83,9 @@ async def _write_through(guest: Guest, path: str, data: bytes) -> None:
 
 
 async def _trust(guest: Guest, ca: bytes) -> None:
-    bundle = b""
-    for path in _BUNDLES:
-        with contextlib.suppress(OSError):
-            bundle = await guest.read_file(path, max_bytes="8M", user=0)
-            break
-    if ca not in bundle:
+    """In place of the authority that it was lent before, if any."""
+    bundle, former = await _read_first(guest, *_BUNDLES), await _read_first(guest, _ANCHOR)
+    if ca not in bundle or former not in (b"", ca):
+        own = bundle.replace(former, b"").removesuffix(b"\n")
         await guest.write_file(_ANCHOR, ca, user=0)
-        await guest.write_file(_BUNDLE, bundle.removesuffix(b"\n") + b"\n" + ca, user=0)
+        await guest.write_file(_BUNDLE, own + b"\n" + ca, user=0)

@@ -34,13 +34,14 @@ def _has_network(plan: Plan) -> bool:
 class Port:
     """Its methods are called one at a time, and each may be repeated."""
 
-    __slots__ = ("_furnished", "_link", "_networks", "_process")
+    __slots__ = ("_furnished", "_link", "_networks", "_process", "_stripped")
 
     def __init__(self, networks: Networks) -> None:
         self._networks = networks
         self._link: Link | None = None
         self._process: ProcessId | None = None
         self._furnished: ProcessId | None = None
+        self._stripped = False
 
     def _policy(self, plan: Plan) -> Policy:
         return Policy.of(plan.project, plan.spec.allow, self._networks.settings)
@@ -84,6 +85,8 @@ class Port:
 
     async def adopt(self, record: Record) -> None:
         """For a sandbox that an earlier node left, whose settings may have been others."""
+        # A disk goes without the authority while it is committed, and that node may have died meanwhile.
+        self._stripped = bool(record.state == "frozen" and record.plan.config.boot and self._networks.ca)
         try:
             if record.state not in ("evicted", "lost"):
                 await self.plug(record)
@@ -102,6 +105,12 @@ class Port:
         if self._link and self._link.to_vm:
             await inside.raise_card(guest)
         self._furnished = record.process
+
+    async def wake(self, record: Record, guest: Guest) -> None:
+        """After a thaw."""
+        if self._stripped:
+            await self.connect(record, guest)
+            self._stripped = False
 
     async def lent(self, plan: Plan, guest: Guest) -> inside.Lent:
         return await inside.lent(guest) if _has_network(plan) else inside.Lent()

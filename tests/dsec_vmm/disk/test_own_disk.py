@@ -1,5 +1,6 @@
 """A user's own Linux disk, from the docs' recipe to a commit, at a site that has an authority."""
 
+import json
 import re
 import subprocess
 from pathlib import Path
@@ -10,7 +11,7 @@ import trustme
 from dsec_fs.programs import find
 from scripts import disks
 from scripts.outside import Outside
-from tests.dsec.nodes import BIN
+from tests.dsec.nodes import BIN, end_node
 from tests.dsec_vmm.network.probes import node_on
 
 pytestmark = pytest.mark.slow
@@ -57,3 +58,13 @@ def test_a_commit_leaves_out_the_sites_authority_and_the_sandbox_keeps_it(node, 
     with node.client.create("committed", **SMALL) as box:
         assert box.exec(holders).text == ""
         assert box.read_file(BUNDLE).split() == [b"mine"]
+
+
+def test_the_authority_is_put_back_if_a_node_died_in_a_commit(node, server):
+    with node.client.create(server, allow=["pypi.test"], **SMALL) as box:
+        box.write_file(BUNDLE, b"")
+        end_node(node.home)
+        (file,) = node.home.path.glob(f"*/{box.id}.json")
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"state": "frozen"}))
+        node.start('ca = "ca.pem"')
+        assert CERTIFICATE in box.read_file(BUNDLE)

@@ -349,6 +349,16 @@ def test_the_authority_is_trusted_beside_the_images_own(second):
     assert b"PRIVATE KEY" not in bundle
 
 
+def test_an_authority_takes_the_place_of_the_one_that_was_lent_before(second_node):
+    with second_node.create() as box:
+        box.exec(
+            "echo FORMER | tee /usr/local/share/ca-certificates/dsec.crt >>/etc/ssl/certs/ca-certificates.crt"
+        )
+        box.set_network(["*"])
+        bundle = box.exec('cat "$SSL_CERT_FILE"').stdout
+    assert (b"FORMER" in bundle, bundle.count(AUTHORITY.cert_pem.bytes())) == (False, 1)
+
+
 def test_a_commit_keeps_neither_the_sites_authority_nor_its_resolver(second_node):
     def files(box):
         script = "cat /etc/resolv.conf /usr/local/share/ca-certificates/* /etc/ssl/certs/ca-certificates.crt"
