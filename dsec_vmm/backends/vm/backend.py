@@ -46,6 +46,11 @@ def shape_of(spec: Spec) -> Shape:
     return Shape(math.ceil(spec.cpus), spec.memory >> 20 << 20)
 
 
+def unthrottled(plan: Plan) -> Plan:
+    """For a boot that others wait for, which a small fraction of a CPU must not slow."""
+    return msgspec.structs.replace(plan, spec=dataclasses.replace(plan.spec, cpus=shape_of(plan.spec).vcpus))
+
+
 def _drives(cell: Cell, plan: Plan, mount: Mount) -> dict[str, Path]:
     layers = (mount.blob_path(layer.digest) for layer in plan.layers)
     return {SCRATCH: cell.scratch, **dict(zip(LAYERS, layers, strict=False))}
@@ -85,9 +90,7 @@ class VirtualMachines:
         self, cell: Cell, plan: Plan, boot: Boot, link: Link, mount: Mount
     ) -> tuple[ProcessId, Memory]:
         async def make() -> Memory:
-            # Others wait for this boot, so a small fraction of a CPU must not slow it.
-            unthrottled = msgspec.structs.replace(plan, spec=dataclasses.replace(plan.spec, cpus=shape.vcpus))
-            process = await self._boot(cell, unthrottled, boot, mount, {})
+            process = await self._boot(cell, unthrottled(plan), boot, mount, {})
             async with starting(cell, process):
                 await link.ping()
             link.drop()

@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -10,6 +12,7 @@ import trio
 import dsec
 from dsec.wire import screen
 from dsec_fs import images
+from dsec_vmm.backends.base import launch_slots
 from dsec_vmm.backends.vm.disk import overlay
 from dsec_vmm.host import open_host
 from scripts import disks
@@ -152,6 +155,24 @@ def test_a_disk_that_does_not_boot_says_so_with_its_screen(node, tmp_path, conte
         node.client.create("broken", **SMALL)
     assert decode(failure.value.screenshot)[0] >= 640
     assert not node.client.list()
+
+
+@pytest.mark.slow
+def test_creates_that_wait_for_a_boot_hold_up_no_resume(node, echo, tmp_path):
+    def create():
+        with pytest.raises(dsec.BootFailed):
+            node.client.create("silent", **SMALL)
+
+    import_disk(node, disks.echo_disk(tmp_path / "disk"), "silent", "--agent", "--boot-timeout", "20s")
+    count = launch_slots().value + 1
+    with echo() as box, ThreadPoolExecutor(count) as threads:
+        box.pause()
+        creates = [threads.submit(create) for _ in range(count)]
+        time.sleep(3)
+        box.resume()
+        assert not any(each.done() for each in creates)
+        for each in creates:
+            each.result()
 
 
 def test_later_starts_restore_the_first_boot_and_share_nothing_after_it(node, linux):

@@ -3,6 +3,7 @@ file is its overlay. So pausing, forking and evicting it are as for any VM."""
 
 import contextlib
 import dataclasses
+import errno
 import logging
 import os
 import shutil
@@ -22,9 +23,9 @@ from dsec_fs.store import Progress, StoreError
 from dsec_fs.store.manifest import Boot
 from dsec_vmm.agent import Guest, Link
 from dsec_vmm.agent.operation import Interrupted
-from dsec_vmm.backends.base import StartFailed, starting, with_console
+from dsec_vmm.backends.base import StartFailed, launch_slots, starting, with_console
 from dsec_vmm.backends.vm import vmm
-from dsec_vmm.backends.vm.backend import NoTemplate, VirtualMachines, new_jail, shape_of
+from dsec_vmm.backends.vm.backend import NoTemplate, VirtualMachines, new_jail, shape_of, unthrottled
 from dsec_vmm.backends.vm.disk import overlay, pc
 from dsec_vmm.backends.vm.disk.authority import Authority
 from dsec_vmm.backends.vm.disk.booting import wait_booted
@@ -40,6 +41,7 @@ from dsec_vmm.storage import Storage
 from dsec_vmm.tasks import background
 
 _ANSWER_SECONDS = 60
+_SHORTAGES = errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE, errno.ENOMEM
 
 log = logging.getLogger(__name__)
 
@@ -63,6 +65,7 @@ class BootedDisks(VirtualMachines):
     def __init__(self, machine: pc.Pc, storage: Storage, folder: Path, notice: str | None) -> None:
         super().__init__("fullvm", machine, storage, folder, _no_kernel, notice)
         self._pc, self._first_boots = machine, FirstBoots(storage.system, folder, machine)
+        self._boots = launch_slots()
         self._watches: dict[str, Watch] = {}
         self._streams = weakref.WeakValueDictionary[str, trio.SocketStream]()
 
@@ -74,18 +77,27 @@ class BootedDisks(VirtualMachines):
                 with contextlib.suppress(NoTemplate):
                     return await self._start_from_first_boot(cell, plan, link, mount, progress)
             await _blank_overlay(cell, plan)
-        process = await self._boot_disk(cell, plan, link, mount, progress)
+        async with self._standing_aside():
+            process = await self._boot_disk(cell, plan, link, mount, progress)
         await self.wake(cell, link)
         return process, None
+
+    @contextlib.asynccontextmanager
+    async def _standing_aside(self) -> AsyncIterator[None]:
+        """Lends out the caller's slot. A boot may take minutes, which no restore should wait for."""
+        self.launches.release()
+        try:
+            yield
+        finally:
+            with trio.CancelScope(shield=True):
+                await self.launches.acquire()
 
     async def _start_from_first_boot(
         self, cell: Cell, plan: Plan, link: Link, mount: Mount, progress: Progress
     ) -> tuple[ProcessId, Memory]:
         async def make() -> FirstBoot:
-            # Others wait for this boot, so a small fraction of a CPU must not slow it.
-            unthrottled = msgspec.structs.replace(plan, spec=dataclasses.replace(plan.spec, cpus=shape.vcpus))
             await _blank_overlay(cell, plan)
-            process = await self._boot_disk(cell, unthrottled, link, mount, progress)
+            process = await self._boot_disk(cell, unthrottled(plan), link, mount, progress)
             try:
                 await self.settle(link)
                 link.drop()
@@ -98,21 +110,25 @@ class BootedDisks(VirtualMachines):
             finally:
                 await cell.stop()
 
-        def unpack() -> None:
+        def unpack(boot: FirstBoot) -> None:
             shutil.copyfile(mount.blob_path(boot.overlay.digest), cell.scratch)
             shutil.copyfile(mount.blob_path(boot.console.digest), cell.console)
 
         boots, shape = self._first_boots, shape_of(plan.spec)
-        boot = await boots.get(name := boots.name(plan, shape), make)
+        if not (boot := await trio.to_thread.run_sync(boots.find, name := boots.name(plan, shape))):
+            async with self._standing_aside():
+                boot = await boots.make_once(name, make)
         try:
             await self._storage.hold(msgspec.structs.astuple(boot))
-            await trio.to_thread.run_sync(unpack, limiter=self._storage.long_jobs)
+            await trio.to_thread.run_sync(unpack, boot, limiter=self._storage.long_jobs)
             process = await self.restore(cell, plan, boots.memory(boot), mount)
             async with starting(cell, process):
                 await self.thaw(cell)
                 with contextlib.suppress(NoAgent):
                     await super().wake(cell, link)
         except (StartFailed, VmmFailed, StoreError, OSError) as error:
+            if isinstance(error, OSError) and error.errno in _SHORTAGES:
+                raise  # this host's fault, for which the others should not lose the boot
             log.warning("cannot restore the first boot, so %s boots cold: %s", cell.id, error)
             await cell.stop()
             await trio.to_thread.run_sync(boots.discard, name, boot)
@@ -125,12 +141,13 @@ class BootedDisks(VirtualMachines):
         assert plan.config.boot is not None
         await trio.to_thread.run_sync(progress, "booting", 0, None)
         cell.console.write_bytes(b"")  # or an earlier boot's words would be taken for this one's
-        process = await self._pc.launch(
-            await new_jail(cell, plan), plan, shape_of(plan.spec), _disks(cell, plan, mount)
-        )
-        with self._watching(cell, process) as watch:
-            watch.agent_left_at = trio.current_time()
-            await wait_booted(cell, plan.spec.image, plan.config.boot, link, watch)
+        async with self._boots:
+            process = await self._pc.launch(
+                await new_jail(cell, plan), plan, shape_of(plan.spec), _disks(cell, plan, mount)
+            )
+            with self._watching(cell, process) as watch:
+                watch.agent_left_at = trio.current_time()
+                await wait_booted(cell, plan.spec.image, plan.config.boot, link, watch)
         return process
 
     async def restore(self, cell: Cell, plan: Plan, memory: Memory, mount: Mount) -> ProcessId:

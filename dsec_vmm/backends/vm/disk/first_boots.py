@@ -46,17 +46,15 @@ class FirstBoots:
     def memory(self, boot: FirstBoot) -> Memory:
         return Memory(self._vmm.version, self._vmm.processor, self._vmm.layout, boot.state, boot.pages)
 
-    async def get(self, name: str, make: Callable[[], Awaitable[FirstBoot]]) -> FirstBoot:
+    async def make_once(self, name: str, make: Callable[[], Awaitable[FirstBoot]]) -> FirstBoot:
         """Of the callers on this host who find none, one boots the disk, and the rest share its fate."""
-        if found := await trio.to_thread.run_sync(self._find, name):
-            return found
         self._waiting[name] += 1
         try:
             async with self._turns[name], locked(self._folder / f"{name.replace(':', '-')}.lock"):
                 if name in self._failed:
                     raise copy.copy(self._failed[name])
                 try:
-                    return await trio.to_thread.run_sync(self._find, name) or await make()
+                    return await trio.to_thread.run_sync(self.find, name) or await make()
                 except BootFailed as error:
                     self._failed[name] = error
                     raise
@@ -66,7 +64,8 @@ class FirstBoots:
                 del self._waiting[name], self._turns[name]
                 self._failed.pop(name, None)
 
-    def _find(self, name: str) -> FirstBoot | None:
+    def find(self, name: str) -> FirstBoot | None:
+        """Blocks."""
         try:
             tag = self._store.read_tag(name)
         except (ImageNotFound, Damaged):
@@ -85,5 +84,5 @@ class FirstBoots:
     def discard(self, name: str, boot: FirstBoot) -> None:
         """Blocks."""
         with contextlib.suppress(ImageNotFound):
-            if self._find(name) == boot:
+            if self.find(name) == boot:
                 self._store.untag(name)
