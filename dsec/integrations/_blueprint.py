@@ -1,5 +1,6 @@
 """From what a task asks for to a running sandbox."""
 
+import copy
 import dataclasses
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -42,6 +43,8 @@ class _Builds:
     turn: anyio.Lock = dataclasses.field(default_factory=anyio.Lock)
     count: int = 0
     image: str = ""
+    failure: dsec.BuildFailed | None = None
+    """Of the last build."""
     forced: bool = False
     settled: bool = False
 
@@ -72,15 +75,21 @@ async def prepare(
     before = builds.count
     async with builds.turn:
         if (force := force and not builds.forced) or (builds.count == before and not builds.settled):
-            builds.image = await client.build(
-                source.directory,
-                dockerfile=source.file,
-                args=dict(source.args),
-                target=source.target,
-                allow=allow,
-                cache=not force,
-            )
+            try:
+                builds.image = await client.build(
+                    source.directory,
+                    dockerfile=source.file,
+                    args=dict(source.args),
+                    target=source.target,
+                    allow=allow,
+                    cache=not force,
+                )
+                builds.failure = None
+            except dsec.BuildFailed as error:
+                builds.failure = error
             builds.count += 1
             builds.forced |= force
-            builds.settled = settle
+            builds.settled = settle and not builds.failure
+        if builds.failure:
+            raise copy.copy(builds.failure)
         return blueprint.spec(builds.image)

@@ -4,7 +4,7 @@ import contextlib
 import os
 import re
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +20,24 @@ _NO_MATTER = {
     *("restart", "shm_size", "stdin_open", "stop_grace_period", "stop_signal", "tty"),
 }
 _VARIABLE = re.compile(r"\$(?:\$|(\w+)|\{(\w+)(?:(:?)([-?+])([^}]*))?\})")
+_TOP = {"services", "version", "name"}
 
 _Scalar = str | int | float | bool | None
 _Pairs = list[str] | dict[str, _Scalar]
+
+
+class _Loader(yaml.SafeLoader):
+    """Leaves as text what YAML 1.1 alone takes for something else: `no`, `12:30` and `2024-01-01`."""
+
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> str:
+        tag: str = super().resolve(kind, value, implicit)
+        prefix, _, name = tag.rpartition(":")
+        is_text = (
+            name == "timestamp"
+            or (name == "bool" and value.lower() not in ("true", "false"))
+            or (name in ("int", "float") and ":" in value)
+        )
+        return f"{prefix}:str" if is_text else tag
 
 
 class _Part(msgspec.Struct, forbid_unknown_fields=True):
@@ -67,10 +82,10 @@ class _Service(_Part):
     deploy: _Deploy = msgspec.field(default_factory=_Deploy)
 
 
-def read(file: Path, variables: Mapping[str, str], source: str | Dockerfile | None = None) -> Blueprint:
-    """`source` serves if the service names neither an image nor a build."""
+def read(file: Path, variables: Mapping[str, str], main: str | Dockerfile | None = None) -> Blueprint:
+    """`main` is the image of a service `main` that the harness defines, and that the file may amend."""
     with _loading(file) as document:
-        return interpret(document, file.parent, variables, source)
+        return interpret(document, file.parent, variables, main)
 
 
 def check(file: Path) -> None:
@@ -84,7 +99,7 @@ def _loading(file: Path) -> Iterator[object]:
     if file.stat().st_size > _MAX_FILE:
         raise dsec.InvalidSpec(f"{file} is larger than the limit of {_MAX_FILE >> 20} MiB")
     try:
-        yield yaml.safe_load(file.read_bytes())
+        yield yaml.load(file.read_bytes(), _Loader)
     except (yaml.YAMLError, RecursionError) as error:
         raise dsec.InvalidSpec(f"{file} is not YAML: {' '.join(str(error).split())}") from None
     except dsec.InvalidSpec as error:
@@ -92,18 +107,22 @@ def _loading(file: Path) -> Iterator[object]:
 
 
 def interpret(
-    document: object, folder: Path, variables: Mapping[str, str], source: str | Dockerfile | None = None
+    document: object, folder: Path, variables: Mapping[str, str], main: str | Dockerfile | None = None
 ) -> Blueprint:
     variables = {**os.environ, **variables}
-    service = _convert(_fill(_settings(document), variables))
+    service = _convert(_fill(_settings(document, implied=["main"] if main else []), variables))
     if service.network_mode not in ("bridge", "none"):
         raise dsec.InvalidSpec(f"dsec cannot give `network_mode: {service.network_mode}`")
     if service.platform not in ("linux/amd64", "linux/x86_64"):
         raise dsec.InvalidSpec(f"dsec cannot give `platform: {service.platform}`")
     if build := _Build(service.build) if isinstance(service.build, str) else service.build:
         args = tuple(_pairs(build.args, variables).items())
-        source = Dockerfile((folder / build.context).resolve(), build.dockerfile, args, build.target)
-    elif not (source := service.image or source):
+        source: str | Dockerfile | None = Dockerfile(
+            (folder / build.context).resolve(), build.dockerfile, args, build.target
+        )
+    else:
+        source = service.image or main
+    if not source:
         raise dsec.InvalidSpec("the service has neither `image` nor `build`")
     limits = service.deploy.resources.limits
     fields = {
@@ -120,21 +139,27 @@ def interpret(
     return Blueprint(source, given(fields))
 
 
-def _settings(document: object) -> dict[str, Any]:
-    services = document.get("services") if isinstance(document, dict) else None
-    if not isinstance(services, dict) or not services:
+def _asked(keys: Mapping[Any, Any], *, but: Collection[str]) -> dict[str, Any]:
+    return {
+        key: value
+        for key, value in keys.items()
+        if key not in but and not str(key).startswith("x-") and value is not None and value is not False
+    }
+
+
+def _settings(document: object, implied: Sequence[str] = ()) -> dict[str, Any]:
+    if not (
+        isinstance(document, dict) and isinstance(services := document.get("services"), dict) and services
+    ):
         raise dsec.InvalidSpec("it has no `services`")
-    if len(services) > 1:
-        raise dsec.InvalidSpec(
-            f"dsec runs one service, and this has several: {', '.join(map(str, services))}"
-        )
+    if len(names := dict.fromkeys([*implied, *map(str, services)])) > 1:
+        raise dsec.InvalidSpec(f"dsec runs one service, and this has several: {', '.join(names)}")
+    for key, value in _asked(document, but=_TOP).items():
+        if value:
+            raise dsec.InvalidSpec(f"dsec cannot give `{key}`")
     if not isinstance(settings := next(iter(services.values())) or {}, dict):
         raise dsec.InvalidSpec("the service is not a mapping")
-    settings = {
-        key: value
-        for key, value in settings.items()
-        if key not in _NO_MATTER and not str(key).startswith("x-") and value not in (None, False)
-    }
+    settings = _asked(settings, but=_NO_MATTER)
     # Checked before anything walks it, since a few aliases in YAML can stand for a tree of any size.
     _convert(settings)
     return settings
@@ -155,10 +180,12 @@ def _fill(value: Any, variables: Mapping[str, str]) -> Any:
         plain, braced, colon, sign, other = found.groups()
         if not (name := plain or braced):
             return "$"
+        if "${" in (other or ""):
+            raise dsec.InvalidSpec(f"dsec cannot fill in braces within those of ${name}; write $NAME there")
         is_set = bool(variables.get(name)) if colon else name in variables
         if sign == "?" and not is_set:
             raise dsec.InvalidSpec(f"the variable {name} is not set: {other}")
-        return other if sign == ("+" if is_set else "-") else variables.get(name, "")
+        return _fill(other, variables) if sign == ("+" if is_set else "-") else variables.get(name, "")
 
     if isinstance(value, dict):
         return {key: _fill(item, variables) for key, item in value.items()}

@@ -28,7 +28,7 @@ _outages = weakref.WeakValueDictionary[object, Outage]()
 """By trial, since a verifier in a sandbox of its own must not grade what the agent's failed to deliver."""
 
 
-class DsecOptions(EnvironmentOptions):
+class _Options(EnvironmentOptions):
     backend: Literal["container", "microvm", "fullvm"] | None = Field(None, description="Default: container.")
     isolation: Literal["container", "vm"] | None = Field(None, description="vm lets the node choose a VM.")
     layers: list[str] = Field([], description="Images to stack above the task's.")
@@ -38,8 +38,8 @@ class DsecOptions(EnvironmentOptions):
 
 
 class DsecEnvironment(BaseEnvironment):
-    options_model = DsecOptions
-    options: DsecOptions
+    options_model = _Options
+    options: _Options
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

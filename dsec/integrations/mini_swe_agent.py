@@ -13,14 +13,14 @@ from pydantic import BaseModel
 import dsec
 from dsec.integrations._blueprint import Blueprint
 
-__all__ = ["DsecEnvironment", "DsecEnvironmentConfig"]
+__all__ = ["DsecEnvironment"]
 
 _SUBMIT = "COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"
 _OF_SPEC = {"layers", "backend", "isolation", "cpus", "memory", "disk", "user", "allow", "priority"}
 _UNAME = {"system": "Linux", "node": "", "release": "", "version": "", "machine": "x86_64"}
 
 
-class DsecEnvironmentConfig(BaseModel, extra="forbid"):
+class _Config(BaseModel, extra="forbid"):
     """Those settings of the Docker environment that a sandbox has, and then fields of `dsec.Spec`."""
 
     image: str
@@ -46,7 +46,7 @@ class DsecEnvironment:
     """A failure of dsec is raised, and ends the run. The model is shown only what its commands did."""
 
     def __init__(self, **settings: Any) -> None:
-        self.config = config = DsecEnvironmentConfig(**settings)
+        self.config = config = _Config(**settings)
         blueprint = Blueprint(config.image, config.model_dump(include=_OF_SPEC)).with_fields(
             env={name: os.environ[name] for name in config.forward_env if name in os.environ} | config.env,
             workdir=config.cwd,
@@ -74,6 +74,8 @@ class DsecEnvironment:
         output = result.start_error or result.text
         first, _, rest = output.lstrip().partition("\n")
         if first.strip() == _SUBMIT and result.exit_code == 0:
+            if result.truncated:
+                return _failure("", "ValueError", "the submission is longer than the limit of 10 MiB")
             raise Submitted(
                 {"role": "exit", "content": rest, "extra": {"exit_status": "Submitted", "submission": rest}}
             )

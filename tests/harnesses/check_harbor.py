@@ -129,7 +129,7 @@ def test_ctrl_c_leaves_no_sandbox(harbor_run):
 def test_what_dsec_cannot_do_is_refused_by_name_and_fails_only_its_own_trial(harbor_run, tmp_path):
     wishes = {
         "GPU": ("task.toml", "[environment]\ngpus = 1"),
-        "several": ("environment/docker-compose.yaml", "services: {main: {}, db: {image: x}}"),
+        "several": ("environment/docker-compose.yaml", "services: {db: {image: x}}"),
         "privileged": ("environment/docker-compose.yaml", "services: {main: {privileged: true}}"),
     }
     for number, (file, text) in enumerate(wishes.values()):

@@ -16,6 +16,7 @@ from outages import impatient, node_stalled, sandboxes
 
 import dsec
 
+PROMISED = "image layers backend isolation cpus memory disk pids env user workdir command allow ttl priority"
 ROOT_MAY = {
     "test_read_file_not_allowed",
     "test_write_text_file_without_permissions",
@@ -70,6 +71,7 @@ def test_a_dockerfile_a_compose_file_and_a_config_each_describe_a_sandbox(tmp_pa
     (tmp_path / "Dockerfile").write_text("FROM dsec/base\nCOPY . /task\nENV WORD=built")
     service = "{build: ., environment: ['MORE=${SAMPLE_METADATA_MORE}'], mem_limit: 0.5gb, init: true}"
     (tmp_path / "compose.yaml").write_text(f"services:\n  default: {service}")
+    assert set(DsecConfig.model_fields) >= {*PROMISED.split()}
     configs = {
         "built.": str(tmp_path / "Dockerfile"),
         "built+.203.0.113.10": str(tmp_path / "compose.yaml"),

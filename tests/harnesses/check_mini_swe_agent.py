@@ -44,6 +44,8 @@ def test_a_scripted_run_mends_a_repository_and_its_tests_pass():
     assert agent.env.execute({"command": "python3 test_sums.py"})["returncode"] == 0
     slow = agent.env.execute({"command": "echo so far; sleep 9"}, timeout=0.5)
     assert (slow["output"], slow["extra"]["exception_type"]) == ("so far\n", "TimeoutExpired")
+    long = agent.env.execute({"command": f"{SUBMIT}; head -c 11M /dev/zero"})
+    assert "limit of 10 MiB" in long["exception_info"]
     del agent
     gc.collect()
     assert sandboxes() == []
