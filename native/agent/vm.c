@@ -4,12 +4,9 @@
  */
 #include "vm.h"
 
-#include <arpa/inet.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <glob.h>
-#include <net/if.h>
-#include <net/route.h>
 #include <poll.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -25,30 +22,16 @@
 #include <linux/random.h>
 #include <linux/vm_sockets.h>
 
-#include "process.h"
+#include "vm_steps.h"
 
 #define VSOCK_PORT 52
 #define CGROUP "/sys/fs/cgroup"
 #define STILL_MILLISECONDS 5000
 
-/* The step in hand, for the message if it fails. */
-static char step[128];
-/* What the verb in hand replies if it succeeds. */
-static char answer[128];
+char vm_step[128], vm_answer[128];
+int scratch_disk = -1, cgroups = -1;
 
-#define TRY(call, ...)                            \
-    do {                                          \
-        snprintf(step, sizeof step, __VA_ARGS__); \
-        if ((call) < 0)                           \
-            return -1;                            \
-    } while (0)
-
-/* The scratch disk, which no path reaches once the root has been entered. */
-static int scratch_disk = -1;
-/* Kept open, since a command may unmount it. */
-static int cgroups = -1;
-
-static int close_keeping_errno(int fd, int result)
+int close_keeping_errno(int fd, int result)
 {
     int error = errno;
     close(fd);
@@ -56,7 +39,7 @@ static int close_keeping_errno(int fd, int result)
     return result;
 }
 
-static int tell_cgroup(const char *path, const char *text)
+int tell_cgroup(const char *path, const char *text)
 {
     int fd = openat(cgroups, path, O_WRONLY | O_CLOEXEC);
     return fd < 0 ? -1 : close_keeping_errno(fd, (int)write(fd, text, strlen(text)));
@@ -84,39 +67,6 @@ static void load_modules(void)
         unlink(found.gl_pathv[i]);
     }
     globfree(&found);
-}
-
-/*
- * A kernel that is itself out of memory can thrash for minutes before it kills anything. One that enforces
- * a cgroup's limit kills at once. So the limit lies just below what the machine has.
- */
-static int limit_memory(void)
-{
-    char text[256] = "";
-    int fd = open("/proc/meminfo", O_RDONLY | O_CLOEXEC);
-    if (fd < 0 || close_keeping_errno(fd, (int)read(fd, text, sizeof text - 1)) < 0)
-        return -1;
-    const char *available = strstr(text, "MemAvailable:");
-    long long kib = available ? atoll(strchr(available, ':') + 1) : 0;
-    snprintf(text, sizeof text, "%lldK", kib - kib / 128 - 4096);
-    return tell_cgroup("sandbox/memory.max", text);
-}
-
-/* By default some 50 MiB of freed pages wait on per-CPU lists, where neither a balloon nor a report finds them. */
-static void shorten_free_lists(void)
-{
-    int fd = open("/proc/sys/vm/percpu_pagelist_high_fraction", O_WRONLY | O_CLOEXEC);
-    if (fd < 0) /* before Linux 5.14 they are short anyway */
-        return;
-    dprintf(fd, "512");
-    close(fd);
-}
-
-static int raise_loopback(void)
-{
-    struct ifreq request = {.ifr_name = "lo", .ifr_flags = IFF_UP};
-    int fd = socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0);
-    return fd < 0 ? -1 : close_keeping_errno(fd, ioctl(fd, SIOCSIFFLAGS, &request));
 }
 
 static int boot(void)
@@ -147,7 +97,7 @@ static int boot(void)
 void vm_boot(void)
 {
     if (boot() < 0) {
-        perror(step);
+        perror(vm_step);
         exit(1);
     }
 }
@@ -240,43 +190,6 @@ static int wake(char *const *argv)
     return 0;
 }
 
-static struct sockaddr ipv4(const char *text)
-{
-    union {
-        struct sockaddr_in ipv4;
-        struct sockaddr any;
-    } address = {.ipv4 = {.sin_family = AF_INET, .sin_addr.s_addr = inet_addr(text)}};
-    return address.any;
-}
-
-static int configure_card(int fd, char *const *argv)
-{
-    struct ifreq card = {.ifr_name = "eth0"};
-    glob_t found; /* a system that boots by itself may have renamed it */
-    if (getpid() != 1 && glob("/sys/class/net/*/device", 0, NULL, &found) == 0) {
-        sscanf(found.gl_pathv[0], "/sys/class/net/%15[^/]", card.ifr_name);
-        globfree(&found);
-    }
-    card.ifr_addr = ipv4(argv[0]);
-    TRY(ioctl(fd, SIOCSIFADDR, &card), "give eth0 its address");
-    card.ifr_netmask = ipv4(argv[1]);
-    TRY(ioctl(fd, SIOCSIFNETMASK, &card), "give eth0 its netmask");
-    card.ifr_flags = IFF_UP | IFF_MULTICAST;
-    TRY(ioctl(fd, SIOCSIFFLAGS, &card), "raise eth0");
-    struct rtentry route = {
-        .rt_dst = ipv4("0.0.0.0"), .rt_gateway = ipv4(argv[2]), .rt_flags = RTF_UP | RTF_GATEWAY};
-    TRY(ioctl(fd, SIOCADDRT, &route) < 0 && errno != EEXIST ? -1 : 0, "add the default route");
-    return 0;
-}
-
-/* network ADDRESS NETMASK GATEWAY: raises the network card. It may be repeated. */
-static int raise_card(char *const *argv)
-{
-    int fd;
-    TRY(fd = socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0), "open a socket");
-    return close_keeping_errno(fd, configure_card(fd, argv));
-}
-
 static int bound_commands(const char *cgroup, const char *pids)
 {
     TRY(cgroups = open(cgroup, O_PATH | O_CLOEXEC), "open the cgroups");
@@ -293,7 +206,7 @@ void vm_join(const char *cgroup, const char *pids, char *const *network)
 {
     scratch_disk = open("/", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     if (bound_commands(cgroup, pids) < 0)
-        perror(step);
+        perror(vm_step);
     if (raise_loopback() < 0 || raise_card(network) < 0)
         perror("raise the network");
 }
@@ -305,72 +218,6 @@ static int sync_scratch(char *const *argv)
     if (getpid() != 1)
         sync(); /* a bootable disk may hold several file systems */
     TRY(syncfs(scratch_disk), "write the scratch disk back");
-    return 0;
-}
-
-/* What the host gave with `brace`, or -1. */
-static long long brace_note = -1;
-static bool overcommit_changed;
-
-static long long figure(const char *meminfo, const char *name)
-{
-    const char *line = strstr(meminfo, name);
-    return line ? atoll(line + strlen(name)) : 0;
-}
-
-/* memory: replies with the KiB in all, free, and in active and inactive page cache, and with the brace's note. */
-static int tell_memory(char *const *argv)
-{
-    (void)argv;
-    char text[1024];
-    TRY(proc_read("meminfo", text, sizeof text) - 1, "read meminfo");
-    snprintf(answer, sizeof answer, "%lld %lld %lld %lld %lld", figure(text, "MemTotal:"),
-             figure(text, "MemFree:"), figure(text, "Active(file):"), figure(text, "Inactive(file):"),
-             brace_note);
-    return 0;
-}
-
-/* Changes the kernel's overcommit policy if it is `from`. A failure leaves only large mappings at risk. */
-static bool change_overcommit(char from, char to)
-{
-    char policy = 0;
-    int fd = openat(proc_fd, "sys/vm/overcommit_memory", O_RDWR | O_CLOEXEC);
-    bool changed = pread(fd, &policy, 1, 0) == 1 && policy == from && pwrite(fd, &to, 1, 0) == 1;
-    close(fd);
-    return changed;
-}
-
-/* brace BYTES NOTE: until `unbrace`, commands that grow by more are slowed, so that a balloon kills none. */
-static int brace(char *const *argv)
-{
-    char text[32] = "";
-    int fd;
-    TRY(fd = openat(cgroups, "sandbox/memory.current", O_RDONLY | O_CLOEXEC), "open the cgroup");
-    TRY(close_keeping_errno(fd, (int)read(fd, text, sizeof text - 1)), "read the cgroup");
-    snprintf(text, sizeof text, "%lld", atoll(text) + atoll(argv[0]));
-    TRY(tell_cgroup("sandbox/memory.high", text), "brace the cgroup");
-    brace_note = atoll(argv[1]);
-    /* By default the kernel refuses a mapping that is larger than what the balloon has left. */
-    overcommit_changed |= change_overcommit('0', '1');
-    return 0;
-}
-
-static int unbrace(char *const *argv)
-{
-    (void)argv;
-    brace_note = -1;
-    if (overcommit_changed)
-        change_overcommit('1', '0');
-    overcommit_changed = false;
-    TRY(tell_cgroup("sandbox/memory.high", "max"), "release the cgroup");
-    return 0;
-}
-
-/* shed BYTES: drops up to so much page cache, the coldest first. Falling short is no failure. */
-static int shed(char *const *argv)
-{
-    syncfs(scratch_disk);
-    tell_cgroup("sandbox/memory.reclaim", argv[0]);
     return 0;
 }
 
@@ -412,9 +259,9 @@ int vm_control(char *const *argv, char *reply, size_t size)
     for (size_t i = 0; i < sizeof verbs / sizeof *verbs; i++) {
         if (count <= verbs[i].arguments || strcmp(argv[0], verbs[i].name) != 0)
             continue;
-        *answer = 0;
+        *vm_answer = 0;
         int error = verbs[i].run(argv + 1) < 0 ? errno : 0;
-        snprintf(reply, size, "%s", error ? step : answer);
+        snprintf(reply, size, "%s", error ? vm_step : vm_answer);
         return error;
     }
     snprintf(reply, size, "unknown verb");

@@ -11,7 +11,10 @@ SOURCES = Path(__file__).parents[3] / "native/agent"
 @pytest.fixture(scope="session")
 def sanitized_agent(tmp_path_factory):
     binary = tmp_path_factory.mktemp("agent") / "agent"
-    sources = [*(set(SOURCES.glob("*.c")) - {SOURCES / "vm.c"}), Path(__file__).with_name("fake_vm.c")]
+    sources = [
+        *(set(SOURCES.glob("*.c")) - set(SOURCES.glob("vm*.c"))),
+        Path(__file__).with_name("fake_vm.c"),
+    ]
     flags = ["-std=gnu11", "-D_GNU_SOURCE", "-g", "-Wall", "-Wextra", "-Werror", f"-I{SOURCES}"]
     sanitizers = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
     subprocess.run(

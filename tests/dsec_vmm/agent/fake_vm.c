@@ -1,4 +1,4 @@
-/* Stands in for native/agent/vm.c: the serial port is the descriptor named in SERIAL_FD. */
+/* Stands in for native/agent/vm*.c: the serial port is the descriptor named in SERIAL_FD. */
 #include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
