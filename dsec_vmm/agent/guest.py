@@ -131,7 +131,7 @@ class Guest(Files):
         return Shell(self._runner, _check_id(id, "shell"))
 
     async def join(self, id: int, max_output: Size | None = None) -> Result:
-        """For a command or a line that an earlier host began: the result that host would have had."""
+        """For a command or a line that an earlier host began. Of its output, only what the guest has kept."""
         request = self._runner.limit(Request(Kind.FOLLOW, target=_check_id(id, "process")), None, max_output)
         with await self._runner.begin(request) as operation:
             return await self._runner.result(operation)

@@ -37,7 +37,7 @@ _REPORT = r"""
 
 
 def _script(line: str) -> str:
-    last_status = '(exit "$__dsec_status") && :; ' if "$?" in line else ""
+    last_status = '(exit "$__dsec_status") && :; ' if "$?" in line or "${?" in line else ""
     return (
         "{ __dsec_status=${__dsec_status-0}; } 2>/dev/null\n"
         f'{last_status}"$__dsec_run" eval {shlex.quote(" " + line)} </dev/null && :{_REPORT}'
@@ -64,6 +64,6 @@ class Shell:
             return await self._runner.result(operation)
 
     async def close(self) -> None:
-        """Ends the shell and all that it started. May be repeated."""
+        """Ends the shell and its jobs, but not those of one that it replaced. May be repeated."""
         with contextlib.suppress(ProcessLookupError):
             await self._runner.call(Request(Kind.SIGNAL, options=Option.CLOSE, target=self.id))

@@ -9,13 +9,13 @@
 
 static void changes_start(struct op *op)
 {
+    vm_hold_processes(true); /* first, since `changes_clean_up` lets go whatever fails */
     int ends[2];
     if (pipe2(ends, O_CLOEXEC)) {
         op_finish(op, errno);
         return;
     }
     fcntl(ends[0], F_SETPIPE_SZ, SCRATCH_SIZE);
-    vm_hold_processes(true);
     pid_t child = fork();
     int error = errno;
     if (child == 0) {

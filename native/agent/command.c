@@ -51,7 +51,9 @@ bool command_pump(struct process *process, struct op *sink, bool ended)
         ssize_t count = flow_read(from, sink, i, ended ? process->unread[i] : SIZE_MAX);
         if (count < 0 && errno == ENOBUFS)
             continue;
-        if (count == 0 || (count < 0 && errno != EAGAIN))
+        if (count < 0 && errno == EIO && !ended)
+            from->readable = false; /* nobody has the terminal open, but /dev/tty may be opened yet */
+        else if (count == 0 || (count < 0 && errno != EAGAIN))
             watch_close(from);
         process->unread[i] = ended && count > 0 ? process->unread[i] - count : 0;
     }
@@ -149,9 +151,27 @@ static void run_expire(struct op *op)
     run_cancel(op);
 }
 
+struct feed {
+    bool target_ended;
+};
+
+static void run_clean_up(struct op *op)
+{
+    command_abandon_output(op);
+    if (!op->kept || op->in.fd < 0)
+        return;
+    /* A background process may keep the input open, and never read it. */
+    EACH(struct op, other, &all_ops, in_all) {
+        if (other->kind == &feed_kind && other->request.target == op->number && !other->done) {
+            ((struct feed *)other->state)->target_ended = true;
+            op_wake(other);
+        }
+    }
+}
+
 #define RUN_KIND                                                                                             \
     .least_strings = 3, .state_size = sizeof(struct process), .is_command = true, .start = run_start,        \
-    .advance = run_advance, .expire = run_expire, .cancel = run_cancel, .clean_up = command_abandon_output
+    .advance = run_advance, .expire = run_expire, .cancel = run_cancel, .clean_up = run_clean_up
 
 const struct kind exec_kind = {RUN_KIND}, spawn_kind = {RUN_KIND, .background = true};
 
@@ -199,15 +219,18 @@ static void feed_start(struct op *op)
 
 static void feed_advance(struct op *op)
 {
+    bool target_ended = ((struct feed *)op->state)->target_ended;
     if (op->request.options & OPTION_CLOSE) {
-        if (watch_write(&op->in, &(char){CEOF}, 1) >= 0 || errno != EAGAIN)
+        if (watch_write(&op->in, &(char){CEOF}, 1) >= 0 || errno != EAGAIN || target_ended)
             op_finish(op, 0);
     } else if (flow_write(op) || op->status & STATUS_INPUT_BROKEN) {
         op_finish(op, op->status & STATUS_INPUT_BROKEN ? EPIPE : 0);
+    } else if (target_ended && ring_size(&op->input)) {
+        op_finish(op, EPIPE);
     }
 }
 
-const struct kind feed_kind = {.start = feed_start, .advance = feed_advance};
+const struct kind feed_kind = {.state_size = sizeof(struct feed), .start = feed_start, .advance = feed_advance};
 
 static void signal_start(struct op *op)
 {

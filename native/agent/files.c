@@ -84,6 +84,13 @@ int make_directories(const char *path, bool with_last)
     return 0;
 }
 
+int open_path(int directory, const char *path, int flags)
+{
+    struct open_how how = {
+        .flags = flags | O_CLOEXEC, .mode = flags & O_CREAT ? 0644 : 0, .resolve = RESOLVE_NO_MAGICLINKS};
+    return syscall(SYS_openat2, directory, path, &how, sizeof how);
+}
+
 static bool is_plain(const struct stat *info)
 {
     errno = S_ISDIR(info->st_mode) ? EISDIR : EINVAL;
@@ -96,11 +103,7 @@ int open_plain(int directory, const char *path, int flags, struct stat *info)
      * swapped. */
     if (!fstatat(directory, path, info, 0) && !is_plain(info))
         return -1;
-    /* Not through /proc/1/fd, where the agent alone may go: a container's console is a file of the host. */
-    struct open_how how = {.flags = flags | O_NONBLOCK | O_NOCTTY | O_CLOEXEC,
-                           .mode = flags & O_CREAT ? 0644 : 0,
-                           .resolve = RESOLVE_NO_MAGICLINKS};
-    int fd = syscall(SYS_openat2, directory, path, &how, sizeof how);
+    int fd = open_path(directory, path, flags | O_NONBLOCK | O_NOCTTY);
     if (fd < 0 || (!fstat(fd, info) && is_plain(info)))
         return fd;
     close(fd);
@@ -205,7 +208,7 @@ static void stat_advance(struct op *op)
 static int list_begin(struct op *op)
 {
     struct job *job = op->state;
-    return (job->fd = open(op->strings[1], O_RDONLY | O_DIRECTORY | O_CLOEXEC)) < 0 ? errno : 0;
+    return (job->fd = open_path(AT_FDCWD, op->strings[1], O_RDONLY | O_DIRECTORY)) < 0 ? errno : 0;
 }
 
 static int list_step(struct op *op)

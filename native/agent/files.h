@@ -26,5 +26,7 @@ int job_write(struct op *op, uint64_t *left);
 
 /* As `mkdir -p`, of the path or else of its parent. 0 or an errno. */
 int make_directories(const char *path, bool with_last);
+/* As openat, but not through /proc/1/fd, where the agent alone may go: it holds files of the host. */
+int open_path(int directory, const char *path, int flags);
 /* Fails with EISDIR or EINVAL for anything but a plain file, and so never waits on a FIFO or a device. */
 int open_plain(int directory, const char *path, int flags, struct stat *info);

@@ -157,8 +157,7 @@ static _Noreturn void run_reaper(struct plan *plan, const int stdio[3], int repo
     close(stdio[0]); /* leaves a descriptor free, should the table be full */
     /* The OOM killer must take any command before the agent. Among themselves they still go by size. */
     int score = openat(proc_fd, "self/oom_score_adj", O_WRONLY | O_CLOEXEC);
-    if (score >= 0 && write(score, "1000", 4) < 0)
-        close(score);
+    (void)!write(score, "1000", 4);
     dup3(report_fd, REPORT_FD, O_CLOEXEC);
     close_from(REPORT_FD + 1);
 

@@ -1,4 +1,4 @@
-/* Readiness of descriptors, and time. The agent is one thread, and sleeps only in `loop_wait`. */
+/* Readiness of descriptors, and time. The agent is one thread, which idles in `loop_wait`. */
 #pragma once
 
 #include <stdbool.h>

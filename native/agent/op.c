@@ -18,6 +18,7 @@ static const struct kind *const kinds[] = {
 };
 
 struct node all_ops = EMPTY_LIST(all_ops);
+static struct node ended = EMPTY_LIST(ended); /* in the order of their ends */
 static struct node ready = EMPTY_LIST(ready), stalled = EMPTY_LIST(stalled);
 static struct op *by_number[BUCKETS];
 static uint64_t highest, next_alarm = UINT64_MAX;
@@ -71,6 +72,7 @@ struct op *op_create(const struct kind *kind)
     op->state = allocate(kind->state_size);
     op->in.fd = op->out[0].fd = op->out[1].fd = -1;
     list_init(&op->in_all);
+    list_init(&op->in_ended);
     list_init(&op->in_queue);
     list_init(&op->readers);
     list_init(&op->reader.in_source);
@@ -84,6 +86,7 @@ static void destroy(struct op *op)
     if (op->number)
         *slot_of(op->number) = op->same_hash;
     list_remove(&op->in_all);
+    list_remove(&op->in_ended);
     list_remove(&op->in_queue);
     ring_clear(&op->output[0]);
     ring_clear(&op->output[1]);
@@ -107,6 +110,7 @@ void op_finish(struct op *op, int error)
     if (op->done)
         return;
     op->done = true;
+    list_append(&ended, &op->in_ended);
     op->outcome.error = error;
     op->deadline = op->grace_end = 0;
     if (op->kind->clean_up)
@@ -235,13 +239,13 @@ uint64_t ops_resume(bool same_host)
     return highest;
 }
 
-/* Of commands that have ended, the newest keep their output, and many more their outcome. */
+/* The commands that ended last keep their output, and many more their outcome. */
 static void trim_kept(void)
 {
     size_t results = 0, bytes = 0;
-    for (struct node *node = all_ops.previous; node != &all_ops; node = node->previous) {
-        struct op *op = OWNER(node, struct op, in_all);
-        if (!op->kept || !op->done)
+    for (struct node *node = ended.previous; node != &ended; node = node->previous) {
+        struct op *op = OWNER(node, struct op, in_ended);
+        if (!op->kept)
             continue;
         bytes += op->output[0].capacity + op->output[1].capacity;
         results++;

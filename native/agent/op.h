@@ -37,7 +37,7 @@ struct op {
     char *request_bytes, **strings; /* NULL after the last */
     size_t string_count;
     void *state;
-    struct node in_all, in_queue;
+    struct node in_all, in_ended, in_queue;
     struct op *same_hash;
 
     /* It is freed once it is done, and neither held by the host nor kept for a later one. */

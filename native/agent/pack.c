@@ -104,7 +104,7 @@ static int put_directory(struct op *op, int parent, const char *name, int flags,
     struct pack *pack = op->state;
     if (pack->depth == MAX_DEPTH)
         return ENAMETOOLONG;
-    int fd = openat(parent, name, O_RDONLY | O_DIRECTORY | O_CLOEXEC | flags);
+    int fd = open_path(parent, name, O_RDONLY | O_DIRECTORY | flags);
     if (fd < 0)
         return errno;
     if (!(pack->levels[pack->depth].directory = fdopendir(fd))) {

@@ -156,17 +156,28 @@ static void note_death(pid_t pid, int status)
     }
 }
 
+/* A command may stop its own reaper, which would then never see it end. */
+static void note_stop(pid_t pid)
+{
+    EACH(struct process, process, &running, in_running)
+        if (pid == process->reaper && !process->sweep.active)
+            kill(pid, SIGCONT);
+}
+
 /* True if the agent has no children left. */
 static bool reap_children(void)
 {
     struct signalfd_siginfo death;
     deaths.readable = read(deaths.fd, &death, sizeof death) < 0 && errno != EAGAIN;
     for (int status;;) {
-        pid_t pid = waitpid(-1, &status, WNOHANG);
+        pid_t pid = waitpid(-1, &status, WNOHANG | WUNTRACED);
         if (pid <= 0)
             return pid < 0;
         read_reports(); /* a process reports before it dies */
-        note_death(pid, status);
+        if (WIFSTOPPED(status))
+            note_stop(pid);
+        else
+            note_death(pid, status);
     }
 }
 

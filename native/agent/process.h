@@ -26,6 +26,7 @@ struct sweep {
     struct node in_sweeps;
     bool active, whole;
     struct moment since; /* unless `whole`, the command and what it started before this are spared */
+    pid_t loose_group;   /* the command's, if it has killed its reaper: no tree leads to its orphans */
     size_t alive, found, found_before;
     uint64_t changed;
 };

@@ -60,6 +60,7 @@ void sweep_start(struct process *process, const struct moment *since)
     if (since)
         sweep->since = *since;
     sweep->found_before = SIZE_MAX;
+    sweep->loose_group = sweep->whole && !process->reaper ? process->pid : 0;
     list_append(&sweeps, &sweep->in_sweeps);
     if (process->reaper)
         kill(process->reaper, SIGSTOP);
@@ -160,6 +161,21 @@ static void mark_roots(struct process *process)
     }
 }
 
+/* Counts them in their sweeps, and lets go of the entries. */
+static void kill_victims(void)
+{
+    for (struct entry *entry = entries; entry < entries + entry_count; entry++) {
+        struct process *process = judge(entry);
+        if (!process)
+            continue;
+        kill(entry->pid, SIGKILL); /* a zombie too: it may lead threads that still run */
+        process->sweep.found++;
+        process->sweep.alive += entry->state != 'Z';
+    }
+    free(entries);
+    entries = NULL;
+}
+
 static void conclude(struct process *process, uint64_t time)
 {
     struct sweep *sweep = &process->sweep;
@@ -172,6 +188,8 @@ static void conclude(struct process *process, uint64_t time)
         return;
     if (process->reaper)
         kill(process->reaper, sweep->whole ? SIGKILL : SIGCONT);
+    if (sweep->loose_group)
+        kill(-sweep->loose_group, SIGKILL);
     if (sweep->alive && sweep->whole && process->running)
         process_end(process, 128 + SIGKILL);
     sweep->active = false;
@@ -189,16 +207,7 @@ void sweeps_run(void)
         EACH(struct process, process, &sweeps, sweep.in_sweeps)
             mark_roots(process);
     }
-    for (struct entry *entry = entries; entry < entries + entry_count; entry++) {
-        struct process *process = judge(entry);
-        if (!process)
-            continue;
-        kill(entry->pid, SIGKILL); /* a zombie too: it may lead threads that still run */
-        process->sweep.found++;
-        process->sweep.alive += entry->state != 'Z';
-    }
-    free(entries);
-    entries = NULL;
+    kill_victims();
     uint64_t ended = now();
     EACH(struct process, process, &sweeps, sweep.in_sweeps)
         conclude(process, ended);
@@ -209,26 +218,17 @@ void sweeps_run(void)
 
 void sweep_descendants(void)
 {
-    struct process all = {.sweep.whole = true};
     uint64_t deadline = now() + PATIENCE_MILLISECONDS;
     for (size_t before = SIZE_MAX, tries = 0; tries < PATIENCE_MILLISECONDS && now() < deadline; tries++) {
-        size_t found = 0, alive = 0;
+        struct process all = {.sweep.whole = true};
         read_entries();
         struct entry *self = entry_count ? find(getpid()) : NULL;
         if (self)
             self->root_of = &all;
-        for (struct entry *entry = entries; entry < entries + entry_count; entry++) {
-            if (!judge(entry))
-                continue;
-            kill(entry->pid, SIGKILL);
-            found++;
-            alive += entry->state != 'Z';
-        }
-        free(entries);
-        entries = NULL;
-        if (!alive && found == before)
+        kill_victims();
+        if (!all.sweep.alive && all.sweep.found == before)
             return;
-        before = found;
+        before = all.sweep.found;
         usleep(1000);
     }
 }

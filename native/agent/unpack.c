@@ -4,6 +4,7 @@
 #include <fcntl.h>
 #include <limits.h>
 #include <linux/openat2.h>
+#include <search.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/syscall.h>
@@ -15,7 +16,7 @@
 
 enum { MAX_EXTENSION = WINDOW / 4 }; /* it is read whole, so it must fit in what the host may send ahead */
 
-struct entry {
+struct member {
     char path[PATH_MAX], link[PATH_MAX];
     int64_t size;
     struct timespec mtime;
@@ -26,6 +27,7 @@ struct entry {
 /* A new directory gets its mode and time last, since filling it needs the one and changes the other. */
 struct new_directory {
     struct new_directory *older;
+    bool described; /* its entry may come after its contents, or never */
     mode_t mode;
     struct timespec mtime;
     char path[];
@@ -36,10 +38,11 @@ struct unpack {
     int root, parent; /* 0 when closed */
     uint64_t resolve;
     char parent_path[PATH_MAX];
-    struct entry entry; /* extensions fill it in before its header comes */
+    struct member entry; /* extensions fill it in before its header comes */
     uint64_t left, skip;
     bool ended;
     struct new_directory *directories;
+    void *undescribed; /* a search tree of their paths */
 };
 
 static int refuse(struct op *op, const char *why)
@@ -59,8 +62,21 @@ static int open_beneath(const struct unpack *unpack, const char *path, int flags
     }
 }
 
+static int compare_paths(const void *one, const void *other)
+{
+    return strcmp(one, other);
+}
+
+static struct new_directory *note_made(struct unpack *unpack, const char *path)
+{
+    struct new_directory *made = allocate(sizeof *made + strlen(path) + 1);
+    strcpy(made->path, path);
+    made->older = unpack->directories;
+    return unpack->directories = made;
+}
+
 /* Opens a directory, making it and its parents if need be. */
-static int open_or_make(const struct unpack *unpack, char *path)
+static int open_or_make(struct unpack *unpack, char *path)
 {
     int fd = open_beneath(unpack, path, O_PATH);
     if (fd >= 0 || errno != ENOENT || !*path)
@@ -73,9 +89,11 @@ static int open_or_make(const struct unpack *unpack, char *path)
         *slash = '/';
     if (parent < 0)
         return -1;
-    int failed = mkdirat(parent, slash ? slash + 1 : path, 0755) && errno != EEXIST;
+    int error = mkdirat(parent, slash ? slash + 1 : path, 0755) ? errno : 0;
     close(parent);
-    return failed ? -1 : open_beneath(unpack, path, O_PATH);
+    if (!error)
+        tsearch(note_made(unpack, path)->path, &unpack->undescribed, compare_paths);
+    return (errno = error) && error != EEXIST ? -1 : open_beneath(unpack, path, O_PATH);
 }
 
 /* Makes `unpack->parent` the directory that holds `path`, and returns the name in it, or NULL. */
@@ -113,16 +131,17 @@ static bool normalise(char *path)
 
 static int make_directory(struct unpack *unpack, const char *name)
 {
-    const struct entry *entry = &unpack->entry;
-    if (mkdirat(unpack->parent, name, entry->mode | S_IRWXU)) {
+    const struct member *entry = &unpack->entry;
+    char **known = tfind(entry->path, &unpack->undescribed, compare_paths);
+    if (!known && mkdirat(unpack->parent, name, entry->mode | S_IRWXU)) {
         /* One that was there, or a symlink to one, is merged into and stays as it is. */
         int fd = errno == EEXIST ? open_beneath(unpack, entry->path, O_PATH) : -1;
         return fd < 0 ? -1 : close(fd);
     }
-    struct new_directory *made = allocate(sizeof *made + strlen(entry->path) + 1);
-    *made = (struct new_directory){unpack->directories, entry->mode, entry->mtime};
-    strcpy(made->path, entry->path);
-    unpack->directories = made;
+    struct new_directory *made = known ? OWNER(*known, struct new_directory, path) : note_made(unpack, entry->path);
+    made->described = true;
+    made->mode = entry->mode;
+    made->mtime = entry->mtime;
     return 0;
 }
 
@@ -143,7 +162,7 @@ static int make_hard_link(struct unpack *unpack, const char *name)
 
 static int make_leaf(struct unpack *unpack, char type, const char *name)
 {
-    const struct entry *entry = &unpack->entry;
+    const struct member *entry = &unpack->entry;
     if (type == LNKTYPE)
         return make_hard_link(unpack, name);
     if (type != SYMTYPE)
@@ -158,7 +177,7 @@ static int make_leaf(struct unpack *unpack, char type, const char *name)
 static int make_entry(struct op *op, char type)
 {
     struct unpack *unpack = op->state;
-    struct entry *entry = &unpack->entry;
+    struct member *entry = &unpack->entry;
     if (!normalise(entry->path) || (type == LNKTYPE && !normalise(entry->link)))
         return refuse(op, "has a path with '..' in it");
     if (!*entry->path)
@@ -196,7 +215,7 @@ static bool set_path(char to[PATH_MAX], const char *text)
 }
 
 /* Records are "LENGTH key=value\n". */
-static bool read_pax(struct entry *entry, char *text, size_t size)
+static bool read_pax(struct member *entry, char *text, size_t size)
 {
     for (char *end = text + size, *key; text < end && *text;) {
         size_t length = strtoul(text, &key, 10);
@@ -242,7 +261,7 @@ static int read_extension(struct op *op, char type, int64_t size)
     return valid ? 0 : refuse(op, "has a name that is too long, a sparse file or a damaged extended header");
 }
 
-static void forget_entry(struct entry *entry)
+static void forget_entry(struct member *entry)
 {
     *entry->path = *entry->link = '\0';
     entry->has_size = entry->has_mtime = false;
@@ -251,7 +270,7 @@ static void forget_entry(struct entry *entry)
 static int read_header(struct op *op)
 {
     struct unpack *unpack = op->state;
-    struct entry *entry = &unpack->entry;
+    struct member *entry = &unpack->entry;
     struct tar_header header;
     if (ring_size(&op->input) < sizeof header)
         return UNFINISHED;
@@ -296,7 +315,7 @@ static int read_header(struct op *op)
 static int fill_file(struct op *op)
 {
     struct unpack *unpack = op->state;
-    struct entry *entry = &unpack->entry;
+    struct member *entry = &unpack->entry;
     int error = job_write(op, &unpack->left), fd = unpack->job.fd;
     if (error || unpack->left)
         return error ? error : UNFINISHED;
@@ -309,17 +328,24 @@ static int fill_file(struct op *op)
     return 0;
 }
 
+static void forget_directory(struct unpack *unpack)
+{
+    struct new_directory *made = unpack->directories;
+    tdelete(made->path, &unpack->undescribed, compare_paths);
+    unpack->directories = made->older;
+    free(made);
+}
+
 static void seal_directory(struct unpack *unpack)
 {
     struct new_directory *made = unpack->directories;
-    int fd = open_beneath(unpack, made->path, O_RDONLY | O_NOFOLLOW);
+    int fd = made->described ? open_beneath(unpack, made->path, O_RDONLY | O_NOFOLLOW) : -1;
     if (fd >= 0) {
         fchmod(fd, made->mode);
         futimens(fd, (struct timespec[]){made->mtime, made->mtime});
         close(fd);
     }
-    unpack->directories = made->older;
-    free(made);
+    forget_directory(unpack);
 }
 
 /* 0 after progress, UNFINISHED if more input is needed, or an errno. */
@@ -372,10 +398,10 @@ static int unpack_begin(struct op *op)
     const char *path = op->strings[1];
     /* Nothing lies outside of /, so there an absolute symlink is followed too. */
     unpack->resolve = path[strspn(path, "/")] ? RESOLVE_BENEATH : RESOLVE_IN_ROOT;
-    int error = make_directories(path, true);
-    if (!error && (unpack->root = open(path, O_PATH | O_DIRECTORY | O_CLOEXEC)) < 0)
-        error = errno;
-    return error;
+    unpack->root = open_path(AT_FDCWD, path, O_PATH | O_DIRECTORY);
+    if (unpack->root < 0 && errno == ENOENT && !(errno = make_directories(path, true)))
+        unpack->root = open_path(AT_FDCWD, path, O_PATH | O_DIRECTORY);
+    return unpack->root < 0 ? errno : 0;
 }
 
 static void unpack_advance(struct op *op)
@@ -386,8 +412,8 @@ static void unpack_advance(struct op *op)
 static void unpack_clean_up(struct op *op)
 {
     struct unpack *unpack = op->state;
-    for (struct new_directory *made; (made = unpack->directories); free(made))
-        unpack->directories = made->older;
+    while (unpack->directories)
+        forget_directory(unpack);
     if (unpack->root > 0)
         close(unpack->root);
     if (unpack->parent > 0)

@@ -154,6 +154,33 @@ async def test_a_command_that_kills_its_reaper_still_has_its_result(box):
     assert await box.exec("kill -9 $PPID; sleep 0.05; echo on; exit 7") == dsec.Result(7, b"on\n")
 
 
+async def test_a_command_that_stops_its_reaper_still_ends(box):
+    assert await box.exec("kill -STOP $PPID; echo on", timeout=60) == dsec.Result(0, b"on\n")
+
+
+async def test_a_kill_ends_the_process_group_of_a_command_that_has_no_reaper(box):
+    process = await box.spawn("kill -9 $PPID; sleep 0.1; (sleep 6011 &); echo ready; sleep 6012")
+    async with process.output() as output:
+        await read_until(output, b"ready")
+    await process.kill()
+    await process.wait()
+    with trio.fail_after(30):
+        while await running(box, "6011"):  # noqa: ASYNC110
+            await trio.sleep(0.05)
+
+
+async def test_a_write_does_not_wait_for_a_child_of_a_process_that_has_ended(box):
+    process = await box.spawn("exec 3<&0; sleep 6013 <&3 & head -c1")
+    with trio.fail_after(30), pytest.raises(BrokenPipeError):
+        await process.write(bytes(1 << 20))
+    await box.kill_processes()
+
+
+async def test_a_terminal_that_all_have_closed_can_be_opened_again(box):
+    process = await box.spawn("exec <&- >&- 2>&-; sleep 0.2; echo back >/dev/tty", terminal=(24, 80))
+    assert await process.wait() == dsec.Result(0, b"back\r\n")
+
+
 async def test_kill_processes_ends_one_that_lies_in_wait(box):
     await box.exec("setsid nohup sleep 6004 > /dev/null 2>&1 &")
     service = await box.spawn(["sleep", "6004"])

@@ -130,6 +130,17 @@ async def test_a_tree_goes_in_and_comes_out_whole(box, format):
     assert (await fetch_tree(box, f"{root}/kept")).getnames() == ["kept"]
 
 
+async def test_a_directorys_entry_may_follow_its_contents(box):
+    folders = [entry(name, type=tarfile.DIRTYPE, mode=0o600) for name in ("a/b", "a")]
+    await box.write_tree("/tmp/depth", make_tar(entry("a/b/file"), entry("c/file"), *folders), user="nobody")
+    found = [await box.stat(f"/tmp/depth/{name}") for name in ("a/b", "a", "c")]
+    assert [(each.mode, each.mtime == 10**9) for each in found] == [
+        (0o600, True),
+        (0o600, True),
+        (0o755, False),
+    ]
+
+
 async def test_a_tree_is_never_written_outside_its_destination(box):
     await box.write_file("/tmp/outside/victim", b"safe")
     link = entry("out", type=tarfile.SYMTYPE, linkname="/tmp/outside")

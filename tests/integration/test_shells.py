@@ -13,6 +13,8 @@ async def test_a_shell_keeps_its_directory_variables_and_functions(box):
     assert await box.find_shell(shell.id).run("f $?; printf e >&2") == dsec.Result(
         0, b"given set /tmp 1\n", b"e"
     )
+    await shell.run("(exit 7)")
+    assert (await shell.run("echo ${?}")).text == "7\n"
     await shell.close()
     await shell.close()
     with pytest.raises(ProcessLookupError):

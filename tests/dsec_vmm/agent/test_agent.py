@@ -10,7 +10,7 @@ import trio
 import dsec
 from dsec_vmm.agent import BINARY, Defaults, wire
 from tests.dsec_vmm.agent.harness import dialler, open_guest, start_agent
-from tests.integration.test_files import LONG, entry, make_tar
+from tests.integration.test_files import LONG, entry, fetch_tree, make_tar
 
 
 @pytest.fixture
@@ -95,12 +95,26 @@ async def test_an_images_user_directory_and_environment_are_the_defaults(address
 
 
 async def test_old_output_is_let_go_before_old_results(box):
-    processes = []
+    processes, longest = [], await box.spawn("read -r; echo last")
     for n in range(6):
         processes.append(await box.spawn(f"head -c 3M /dev/zero; exit {n}"))
         await processes[-1].wait(max_output=0)
     assert await processes[1].wait() == dsec.Result(1, truncated=True)
     assert await processes[5].wait() == dsec.Result(5, bytes(3 << 20))
+    await longest.close_stdin()
+    await longest.wait(max_output=0)
+    await (await box.spawn(["true"])).wait()
+    assert await longest.wait() == dsec.Result(0, b"last\n")  # begun first, but ended late
+
+
+async def test_no_file_call_goes_through_the_agents_own_links_in_proc(box):
+    for call in (
+        box.list_dir,
+        lambda path: fetch_tree(box, path),
+        lambda path: box.write_tree(path, make_tar()),
+    ):
+        with pytest.raises(OSError, match="symbolic links"):
+            await call("/proc/self/root/tmp")
 
 
 @pytest.mark.parametrize("format", [tarfile.PAX_FORMAT, tarfile.GNU_FORMAT], ids=["pax", "gnu"])
