@@ -95,7 +95,7 @@ class Connection:
 
     def receive_now(self) -> bytes | None:
         try:
-            data = self.socket.recv(CHUNK // 4)
+            data = self.socket.recv(CHUNK)
         except BlockingIOError:
             return None
         except OSError as error:

@@ -17,6 +17,7 @@ from hypercorn.trio.worker_context import WorkerContext
 from hypercorn.utils import wrap_app
 from starlette.types import Scope
 
+from dsec.client.connection import CHUNK
 from dsec.wire import codec
 from dsec_sched.faults import log
 from dsec_vmm.patience import patient
@@ -95,6 +96,8 @@ async def serve(
             with trio.CancelScope() as scope:
                 if public:
                     strangers.add(plain, scope)
+                else:  # the default holds less than one frame of a download
+                    plain.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, CHUNK)
                 await speak(plain)
         except* (OSError, trio.BrokenResourceError):
             pass
