@@ -59,6 +59,8 @@ install_project() {
     [[ -x .venv/bin/uv ]] || { python3 -m venv .venv && .venv/bin/pip install -q uv 2> >(grep -v ^WARNING >&2); }
     UV_PROJECT_ENVIRONMENT=.venv .venv/bin/uv sync -q --frozen --inexact --compile-bytecode \
       --python .venv/bin/python --reinstall-package dsec-sandbox
+    # Or a script that lies beside a clone named dsec would import that folder, as an empty package.
+    pwd >"$(.venv/bin/python -c 'import site; print(site.getsitepackages()[0])')/dsec-checkout.pth"
     echo "$inputs" >.venv/built
   fi
   # Where PYTHONDONTWRITEBYTECODE is set, as in many containers, each start would compile everything anew.

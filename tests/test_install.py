@@ -14,6 +14,11 @@ def run(*command, **options):
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, **options).stdout
 
 
+def test_a_folder_named_dsec_beside_a_script_does_not_hide_the_package(tmp_path):
+    (tmp_path / "dsec").mkdir()
+    assert run(sys.executable, "-c", "import dsec; print(dsec.Spec.__name__)", cwd=tmp_path) == "Spec\n"
+
+
 def test_an_install_from_a_git_url_boots_a_vm(prebuilt_home, tmp_path):
     repository, venv = tmp_path / "repository", tmp_path / "venv"
     for name in run("git", "-c", "safe.directory=*", "ls-files", "-z", cwd=CHECKOUT).split("\0"):

@@ -14,6 +14,9 @@ for variable in ("DSEC_STORE", "DSEC_URL", "DSEC_TOKEN"):
     os.environ.pop(variable, None)
 
 known = [module.name for module in pkgutil.iter_modules(bench.__path__) if not module.name.startswith("_")]
+if {"-h", "--help"} & set(sys.argv):
+    print(__doc__, "There are", ", ".join(known))
+    sys.exit()
 if unknown := set(sys.argv[1:]).difference(known):
     sys.exit(f"no benchmark is named {unknown.pop()!r}; there are {', '.join(known)}")
 
