@@ -1,6 +1,7 @@
 """A node, and podman with runc, side by side on the files of dsec/base."""
 
 import contextlib
+import os
 import shutil
 import subprocess
 import sys
@@ -15,11 +16,19 @@ from scripts.scratch import scratch_home
 
 BIN = Path(sys.executable).parent
 BASE = "dsec/base"
+_CGROUPS = Path("/sys/fs/cgroup")
 
 
 class Podman:
+    """With its own storage and cgroups. `close` removes the cgroups."""
+
     def __init__(self, folder: Path) -> None:
-        places = [f"--{name}={folder}/{name}" for name in ("root", "runroot", "tmpdir")]
+        places = [f"--{name}={folder}/podman-{name}" for name in ("root", "runroot", "tmpdir")]
+        self._cgroup = f"podman-bench-{os.getpid()}"
+        self.run_flags = [
+            f"--cgroup-parent=/{self._cgroup}",
+            *("--network=none", "--ulimit=nofile=1024:1024", "--ulimit=nproc=1024:1024"),
+        ]
         self.program = [
             "podman",
             *places,
@@ -34,11 +43,16 @@ class Podman:
         ).strip()
 
     def run(self, *command: str, flags: tuple[str, ...] = ()) -> str:
-        limits = "--network=none", "--ulimit=nofile=1024:1024", "--ulimit=nproc=1024:1024"
-        return self("run", "--pull=never", *limits, *flags, "localhost/base", *command)
+        return self("run", "--pull=never", *self.run_flags, *flags, "localhost/base", *command)
 
     def clear(self) -> None:
         self("rm", "--all", "--force", "--time=0")
+
+    def close(self) -> None:
+        for root in (_CGROUPS, *_CGROUPS.iterdir()):
+            for folder, _, _ in os.walk(root / self._cgroup, topdown=False):
+                with contextlib.suppress(OSError):  # its last conmon may still be leaving
+                    os.rmdir(folder)
 
 
 @contextlib.contextmanager
@@ -50,7 +64,10 @@ def rivals() -> Iterator[tuple[Home, dsec.Client, Podman]]:
     ):
         (home.path / "node.toml").write_text("[density]\nprewarm = 0")  # podman has nothing started ahead
         podman = Podman(folder := home.private("podman"))
-        stack.callback(lambda: subprocess.run(["umount", "--quiet", folder / "root/overlay"], check=False))
+        stack.callback(
+            lambda: subprocess.run(["umount", "--quiet", folder / "podman-root/overlay"], check=False)
+        )
+        stack.callback(podman.close)
         stack.callback(podman.clear)
         subprocess.run(["tar", "-cf", folder / "base.tar", "-C", tree := base_tree(folder), "."], check=True)
         podman("import", "--quiet", folder / "base.tar", "localhost/base")

@@ -18,6 +18,7 @@ from pathlib import Path
 
 from dsec_fs.store import Store
 from scripts.bench import Figure, _plots
+from scripts.bench._rivals import Podman
 from scripts.bench._site import WORKLOAD, Site
 from scripts.networks import Machine
 from scripts.registry_server import Layout, push, registry_server
@@ -100,12 +101,17 @@ def _podman(origin: Machine, node: Machine, folder: Path) -> Iterator[Callable[[
     )
 
     def run() -> float:
-        places = [f"--{name}={folder}/podman-{name}" for name in ("root", "runroot", "tmpdir")]
-        podman = ["podman", *places, "--runtime=runc", "--cgroup-manager=cgroupfs", "--events-backend=none"]
-        limits = ["--network=none", "--ulimit=nofile=1024:1024", "--ulimit=nproc=1024:1024"]
-        pull_and_run = ["run", "--quiet", "--tls-verify=false", *limits, f"{registry}/base", *WORKLOAD]
-        with node.entered():
-            return _timed(["unshare", "--mount", *podman, *pull_and_run])
+        podman = Podman(folder)
+        pull_and_run = [
+            "run",
+            "--quiet",
+            "--tls-verify=false",
+            *podman.run_flags,
+            f"{registry}/base",
+            *WORKLOAD,
+        ]
+        with contextlib.closing(podman), node.entered():
+            return _timed(["unshare", "--mount", *podman.program, *pull_and_run])
 
     with contextlib.ExitStack() as stack:
         with origin.entered():
