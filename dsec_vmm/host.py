@@ -68,8 +68,10 @@ async def open_host(
     # Each sandbox takes two descriptors.
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     ledger = Ledger(home)
-    async with _sharing(ledger, durable=durable), background() as mounts:
-        storage = Storage(home, os.fspath(store or home.store), mounts, durable=durable)
+    async with (
+        _sharing(ledger, durable=durable),
+        contextlib.aclosing(Storage(home, os.fspath(store or home.store), durable=durable)) as storage,
+    ):
         await storage.mount()
         backends = Backends(storage, home.private("vm"), emulate=emulate)
         async with open_networks(home, network, durable=durable) as networks, background() as nursery:

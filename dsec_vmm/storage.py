@@ -38,7 +38,7 @@ def cancellable(progress: Progress = silent) -> Progress:
 
 
 class Storage:
-    def __init__(self, home: Home, url: str, nursery: trio.Nursery, *, durable: bool) -> None:
+    def __init__(self, home: Home, url: str, *, durable: bool) -> None:
         self.images = Store(url, home=home)
         self.system = Store(url, "system", home=home)
         """The names of kernels, templates and saves."""
@@ -46,8 +46,9 @@ class Storage:
         self.long_jobs = trio.CapacityLimiter(16)
         """For saves and copies. Each kind of thread that may wait long has its own limit, so none starves another."""
         self.imports = trio.CapacityLimiter(16)
-        self._home, self._nursery, self._durable = home, nursery, durable
+        self._home, self._durable = home, durable
         self._mount: Mount | None = None
+        self._attachment = contextlib.AsyncExitStack()
         self._mounting = trio.Lock()
         self._pin = _lasting_pin(home) if durable else f"host-{secrets.token_hex(8)}"
         self._pinned = frozenset[Blob]()
@@ -62,14 +63,15 @@ class Storage:
         """The running mount. One that has died is replaced."""
         async with self._mounting:
             if self._mount is None or not self._mount.alive:
-                self._mount = await self._nursery.start(self._use_mount)
-            assert self._mount is not None
+                await self._attachment.aclose()
+                self._mount = await self._attachment.enter_async_context(
+                    open_mount(self._home, self.images.url, keep=self._durable)
+                )
             return self._mount
 
-    async def _use_mount(self, task_status: trio.TaskStatus[Mount]) -> None:
-        async with open_mount(self._home, self.images.url, keep=self._durable) as mount:
-            task_status.started(mount)
-            await mount.wait_ended()
+    async def aclose(self) -> None:
+        """Lets go of the mount. A step that has not ended would take it for dead, and its sandbox for lost."""
+        await self._attachment.aclose()
 
     async def find_image(
         self, images: Store, name: str, progress: Progress, logins: Mapping[str, str] | None = None

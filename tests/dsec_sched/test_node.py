@@ -101,6 +101,21 @@ def test_sandboxes_do_not_notice_a_restart(node, client, threads, number):
     assert [line for line in leftovers(node) if line.startswith("mount")] == mounts
 
 
+def test_a_vm_that_is_being_saved_outlasts_a_restart(node, client, threads):
+    box = client.create(BASE, backend="fullvm", memory="512M")
+    digest = box.exec("head -c 16M /dev/urandom > /dev/shm/0; cd /dev/shm; md5sum 0").text
+    box.exec("for n in $(seq 8); do cp /dev/shm/0 /dev/shm/$n; done")
+    pause = threads.submit(box.pause)
+    eventually(lambda: '"frozen"' in (node.path / "sandboxes" / f"{box.id}.json").read_text())
+    time.sleep(0.15)  # for its guest to settle, after which the save cannot be cancelled
+
+    end_node(node, signal.SIGTERM)
+
+    with contextlib.suppress(dsec.Unreachable):
+        pause.result()
+    assert box.exec("cd /dev/shm; md5sum 0").text == digest
+
+
 def test_a_kill_at_any_point_of_a_create_leaves_one_sandbox_for_each_and_no_orphan(node, client, threads):
     client.create(BASE).close()
     made = []
