@@ -3,7 +3,7 @@
 import dataclasses
 import socket
 from collections.abc import Awaitable, Callable
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 import trio
 from starlette.types import Scope
@@ -39,7 +39,13 @@ class Luggage:
     """Called on the old owner. The sandbox has not ended, and nothing more may be written about it."""
 
 
-MakeHere = Callable[[Order, Progress], Awaitable[SandboxInfo]]
+Confirm = Callable[[str], Awaitable[None]]
+"""Given the id of a new sandbox, raises if its create may have gone to another node meanwhile."""
+
+
+class MakeHere(Protocol):
+    async def __call__(self, order: Order, progress: Progress, confirm: Confirm | None = None) -> SandboxInfo:
+        """Nothing about the sandbox reaches the store before `confirm` has returned."""
 
 
 @dataclasses.dataclass(frozen=True)

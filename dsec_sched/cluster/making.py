@@ -7,6 +7,7 @@ So an earlier attempt is either found or can no longer succeed.
 
 import collections
 import contextlib
+import functools
 import time
 from collections.abc import AsyncIterator, Sequence
 
@@ -31,6 +32,10 @@ from dsec_sched.sandboxes import Sandboxes
 from dsec_vmm.patience import patient
 
 _HEIRS_SECONDS = 10
+
+
+class _TakenForDead(Unreachable):
+    pass
 
 
 class Promises:
@@ -124,7 +129,10 @@ class Making:
                         return Made(refusal="key")
                     if draining and not known:
                         return Made(reason=f"{self._roster.me} is draining")
-                    info = await self._make_here(order, progress)
+                    confirm = functools.partial(self._confirm, life, spec.key)
+                    info = await self._make_here(order, progress, confirm)
+        except _TakenForDead as error:
+            return Made(reason=str(error))
         except (NoCapacity, BackendUnavailable) as error:
             await self._shares.give_back(order.project, scarce=isinstance(error, OverQuota))
             if isinstance(error, OverQuota):
@@ -134,8 +142,7 @@ class Making:
             scopes.remove(scope)
             if not scopes:
                 del self.under_way[order.ticket]
-        await self._lease.wait_sure(5)
-        if scope.cancel_called or self._lease.seat.dead or self._lease.seat.life != life:
+        if not await self._still_lives(life) or scope.cancel_called:
             await self._sandboxes.withdraw(order.ticket)
             if scope.cancel_called:
                 raise Error("the operation was cancelled")
@@ -144,6 +151,19 @@ class Making:
             image = image_name(order.project, spec.image, spec.layers)
             self.starts.note(image, time.time() - began, trio.current_time())
         return Made(info)
+
+    async def _still_lives(self, life: int) -> bool:
+        await self._lease.wait_sure(5)
+        return not self._lease.seat.dead and self._lease.seat.life == life
+
+    async def _confirm(self, life: int, key: str | None, id: str) -> None:
+        """A dead member's key is free again unless its heirs find a deed. So that is written within this life."""
+        if key and await self._still_lives(life):
+            await self._keeper.settle(id, fresh=True)
+        if not await self._still_lives(life):
+            raise _TakenForDead(f"{self._roster.me} has been taken for dead")
+        if key:
+            self._keeper.check()
 
     async def holder_of(self, path: str) -> tuple[str | None, int]:
         """The member that has a key. A dead one keeps it until its deeds have changed hands."""
@@ -177,6 +197,7 @@ class Making:
     async def _conclude(self, name: tuple[str, str | None, str], path: str, revision: int) -> None:
         with trio.CancelScope(shield=True), contextlib.suppress(EtcdDown):
             if id := self._sandboxes.named(name):
-                await self._keeper.settle(id, fresh=True)
+                held = self._keeper.held.get(id)
+                await self._keeper.settle(id, fresh=not held or held.revision < revision)
             else:
                 await self._keeper.deeds.delete_key(path, revision)

@@ -14,16 +14,17 @@ from dsec.wire import cluster as wire
 from dsec.wire import codec, endpoints, models
 from dsec.wire.endpoints import Endpoint
 from dsec.wire.models import SandboxInfo
+from dsec_fs.store import Progress
 from dsec_sched.access.caller import Need
 from dsec_sched.api.exchange import Exchange, Route, Routes
 from dsec_sched.cluster import messages
-from dsec_sched.cluster.base import MakeHere
 from dsec_sched.cluster.lines import Dead
 from dsec_sched.cluster.locate import ID
 from dsec_sched.cluster.member import Member
 from dsec_sched.cluster.placing import Attempt
 from dsec_sched.cluster.roster import Seat
 from dsec_sched.operations import Answer
+from dsec_sched.sandboxes import Order
 
 In = TypeVar("In")
 Out = TypeVar("Out")
@@ -38,7 +39,7 @@ _SUSPECT_SECONDS = 60
 
 @dataclasses.dataclass(frozen=True)
 class Maker:
-    create: MakeHere
+    create: Callable[[Order, Progress], Awaitable[SandboxInfo]]
     withdraw: Callable[..., Awaitable[None]]
     nodes: int = 1
     """How many share the work, up to what one can keep track of."""

@@ -22,7 +22,7 @@ from dsec_sched.access import tokens
 from dsec_sched.access.buffers import Buffers
 from dsec_sched.access.caller import Caller
 from dsec_sched.access.gate import Gate
-from dsec_sched.cluster.base import Cluster, Luggage
+from dsec_sched.cluster.base import Cluster, Confirm, Luggage
 from dsec_sched.faults import log as logger
 from dsec_sched.faults import logged
 from dsec_sched.rollouts.job import Job, in_thread
@@ -161,7 +161,7 @@ class Rollouts:
 
     # Beginning
 
-    async def create(self, order: Order, progress: Progress) -> SandboxInfo:
+    async def create(self, order: Order, progress: Progress, confirm: Confirm | None = None) -> SandboxInfo:
         """As `Sandboxes.create`. For a key whose trajectory has ended it makes nothing, and describes that."""
         spec = order.spec
         if spec.job is None:
@@ -180,9 +180,8 @@ class Rollouts:
                 return old
             if old is None:
                 await self.admit(job)
-            info = await (self._make_worker if order.worker and not old else self._sandboxes.create)(
-                order, progress
-            )
+            make = self._make_worker if order.worker and not old else self._make
+            info = await make(order, progress, confirm)
             await self.begin(job, [info], turn, worker=order.worker)
             if turn and (trajectory := job.outflow.trajectories.get(info.id)) and not trajectory.end:
                 trajectory.take(turn)
@@ -194,12 +193,22 @@ class Rollouts:
         self._disk.check()
         await job.register()
 
-    async def _make_worker(self, order: Order, progress: Progress) -> SandboxInfo:
+    async def _make(self, order: Order, progress: Progress, confirm: Confirm | None) -> SandboxInfo:
+        info = await self._sandboxes.create(order, progress)
+        if confirm and not self.of(info.id):
+            try:
+                await confirm(info.id)
+            except Error:
+                await self._sandboxes.discard(info.id)
+                raise
+        return info
+
+    async def _make_worker(self, order: Order, progress: Progress, confirm: Confirm | None) -> SandboxInfo:
         spec, caller = order.spec, Caller(order.project, job=order.spec.job)
         token, used = await tokens.issue(self._gate.registry, caller, note="a rollout worker"), False
         try:
             spec = dataclasses.replace(spec, env={**spec.env, "DSEC_TOKEN": token})
-            info = await self._sandboxes.create(dataclasses.replace(order, spec=spec), progress)
+            info = await self._make(dataclasses.replace(order, spec=spec), progress, confirm)
             used = self._env(info.id).get("DSEC_TOKEN") == token
             return info
         finally:

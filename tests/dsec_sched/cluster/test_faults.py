@@ -374,6 +374,35 @@ def test_a_create_that_is_retried_as_its_node_dies_finds_its_evicted_sandbox(clu
             assert [each.id for each in client.list()] == [box.id] == [again.result()["id"]]
 
 
+@pytest.mark.parametrize("etcd", ["heard", "unheard"])
+def test_a_create_that_outlasts_the_verdict_on_its_host_leaves_its_key_alone(cluster, etcd):
+    host, door, _ = cluster.hosts
+    with cluster.client(door) as client, ThreadPoolExecutor() as threads, contextlib.ExitStack() as cut:
+        job = client.job(f"overtaken-{etcd}")
+        with contextlib.ExitStack() as frozen:
+            with contextlib.ExitStack() as held_up:
+                with draining(cluster, *cluster.but(host)):
+                    job.create(BASE, key="first", **SMALL).finish(reward=0)
+                    held_up.enter_context(stopped(cluster.s3.pid))
+                    create = threads.submit(job.create, BASE, key="k", **SMALL)
+                    time.sleep(1)  # it has claimed its key, and waits for the store
+                frozen.enter_context(host.frozen())
+            wait_for_state(cluster, host, "dead")
+            (box := create.result()).finish(reward=1)
+            if etcd == "unheard":
+                cut.enter_context(apart(host.machine, *cluster.etcd_machines))
+        time.sleep(12 if etcd == "unheard" else 3)  # for the first attempt to get as far as it can
+        cut.close()
+        cluster.wait_whole()
+        eventually(lambda: not list(host.home.path.glob("sandboxes/*.json")))
+        assert job.create(BASE, key="k", **SMALL).id == box.id
+        job.close()
+        assert sorted((each.key, each.status) for each in job.trajectories()) == [
+            ("first", "finished"),
+            ("k", "finished"),
+        ]
+
+
 def test_a_retried_create_that_fails_removes_the_sandbox_of_its_first_attempt(cluster):
     id = keyed_create(cluster, first := cluster.hosts[0], "failing")["id"]
     (owner,) = copies(cluster, id)
