@@ -86,6 +86,10 @@ class Cluster:
     def health(self) -> Health:
         return Health("ok")
 
+    def has_lived_for(self, seconds: float) -> bool:
+        """Whether this node is sure that the others have not taken it for dead in that time."""
+        return True
+
     def others(self) -> list[str]:
         """The names of the other members, but for those that are known to be dead."""
         return []

@@ -188,6 +188,10 @@ class Member(Cluster):
     def vouch(self, scope: Scope) -> Caller | None:
         return self.lines.vouch(scope)
 
+    def has_lived_for(self, seconds: float) -> bool:
+        lease = self.lease
+        return lease.held and not lease.seat.dead and lease.revived < trio.current_time() - seconds
+
     def others(self) -> list[str]:
         return self.roster.others()
 

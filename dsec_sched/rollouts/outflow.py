@@ -157,7 +157,10 @@ class Outflow:
 
     async def _put(self, place: log.Listed, fresh: list[Trajectory], trajectory: Trajectory) -> None:
         def put() -> None:
-            if not self._archive.is_listed(trajectory.id):
+            if self._archive.is_listed(trajectory.id):
+                stored = self._archive.read_log(trajectory.id) or b""
+                trajectory.overruled = not stored.startswith(trajectory.read())
+            else:
                 assert trajectory.end
                 self._put_parts(trajectory)
                 self._archive.put_log(trajectory.id, trajectory.read(), place)

@@ -13,7 +13,7 @@ import blake3
 import trio
 from msgspec.structs import replace
 
-from dsec.errors import Error, InvalidSpec, Unreachable
+from dsec.errors import Error, InvalidSpec, SandboxLost, Unreachable
 from dsec.wire import log, rollouts
 from dsec.wire.models import SandboxInfo
 from dsec.wire.rollouts import Turn
@@ -315,6 +315,19 @@ class Rollouts:
         trajectory.finish(reward)
         self._sealed(job, trajectory)
         await self.release(job, trajectory)
+        await self.vouch_for_end(job, trajectory)
+        if trajectory.overruled:
+            raise SandboxLost(f"sandbox {trajectory.id} was lost with its host")
+
+    async def vouch_for_end(self, job: Job, trajectory: Trajectory) -> None:
+        """An end that is only here may be told of only if no other node can have called the trajectory lost."""
+        if (end := trajectory.end) and not self._cluster.has_lived_for(time.time() - end.at):
+            with trio.move_on_after(patient(_RETRY_SECONDS)):
+                return await job.outflow.published(trajectory)
+            raise Unreachable(
+                f"the end of sandbox {trajectory.id} is in doubt until its node reaches the store; try again"
+            )
+        return None
 
     async def close(self, job: Job, trajectory: Trajectory) -> None:
         with contextlib.suppress(Error):

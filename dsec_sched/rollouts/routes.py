@@ -231,6 +231,8 @@ async def _read_log(exchange: Exchange, request: rollouts.Excerpt) -> list[Piece
 
     if (here := job.outflow.trajectories.get(id)) and request.wait and not here.end:
         await steps.wait_for_all(here)
+    if here:
+        await exchange.node.rollouts.vouch_for_end(job, here)
     if here := job.outflow.trajectories.get(id):
         return piece(here.read(request.offset, request.offset + log.PART))
     if exchange.relayed:

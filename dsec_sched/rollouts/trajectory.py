@@ -44,6 +44,8 @@ class Trajectory:
         self.unsettled: list[Step] = []
         """Those that an earlier process sent to the agent, until the agent has been asked about them."""
         self.torn = self.damaged = self.gone = False
+        self.overruled = False
+        """Whether the stream has another end for it, from a node that took this one for dead."""
         self._found: dict[int | str, Step] = {}
         self._numbers = 0
         self._unwritten = b""

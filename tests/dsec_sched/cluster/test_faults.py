@@ -403,6 +403,32 @@ def test_a_create_that_outlasts_the_verdict_on_its_host_leaves_its_key_alone(clu
         ]
 
 
+@pytest.mark.parametrize("back", ["etcd and the store", "only the caller"])
+def test_a_finish_that_the_verdict_on_its_host_overtakes_does_not_succeed(cluster, back):
+    def finish():
+        with contextlib.suppress(dsec.Unreachable):
+            box.finish(reward=1)
+            return True
+
+    host, *others = cluster.hosts
+    with cluster.client(host) as near, cluster.client(*others) as far, ThreadPoolExecutor() as threads:
+        with draining(cluster, *others):
+            box = near.create(BASE, job=back, key="k", **SMALL)
+        with apart(host.machine, cluster.origin, *cluster.etcd_machines, *(each.machine for each in others)):
+            if back == "only the caller":
+                assert not finish()
+                assert not finish()
+            wait_for_state(cluster, host, "dead")
+            assert next(iter(far.job(back).trajectories())).status == "lost"
+            finishing = threads.submit(eventually, finish, 60)
+            time.sleep(0.5)
+        with pytest.raises(dsec.SandboxLost):
+            finishing.result()
+        cluster.wait_whole()
+        far.job(back).close()
+        assert [each.status for each in far.job(back).trajectories()] == ["lost"]
+
+
 def test_a_retried_create_that_fails_removes_the_sandbox_of_its_first_attempt(cluster):
     id = keyed_create(cluster, first := cluster.hosts[0], "failing")["id"]
     (owner,) = copies(cluster, id)
