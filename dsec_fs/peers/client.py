@@ -19,7 +19,7 @@ SILENCE = 0.3
 _SLOWEST_RATE = 1 << 20  # bytes a second; or when its answer comes more slowly than this
 _TIMEOUT = 10.0
 _FIRST_REST, _LONGEST_REST, _LIARS_REST = 2.0, 30.0, 300.0
-_IDLE_CONNECTIONS = 8
+_IDLE_CONNECTIONS, _IDLE_SECONDS = 8, 10.0
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +50,9 @@ class Peer:
         self.is_self = False
         self.trouble: str | None = None
         self._caller = caller
-        self._idle: list[wire.Channel] = []
+        self._idle: dict[wire.Channel, float] = {}
+        """Connections, and since when each has had no use. The last is used first, so a surplus grows old."""
+        self._sweeping = False
         self._heard_at = 0.0
         self._rest = _FIRST_REST
         self._recovery = trio.CancelScope()
@@ -92,7 +94,22 @@ class Peer:
 
     def _drop_idle(self) -> None:
         while self._idle:
-            self._idle.pop().close()
+            self._idle.popitem()[0].close()
+
+    def _keep_idle(self, channel: wire.Channel) -> None:
+        self._idle[channel] = trio.current_time()
+        if not self._sweeping:
+            self._sweeping = True
+            self._caller.nursery.start_soon(self._sweep)
+
+    async def _sweep(self) -> None:
+        while self._idle:
+            channel, since = next(iter(self._idle.items()))
+            await trio.sleep_until(since + _IDLE_SECONDS)
+            if self._idle.get(channel) == since:
+                del self._idle[channel]
+                channel.close()
+        self._sweeping = False
 
     def _pass_over(self, reason: str) -> None:
         self._caller.meters.peer_errors += 1
@@ -156,7 +173,7 @@ class Peer:
     async def _exchange(self, route: bytes, body: bytes, clock: _Clock) -> bytes | None:
         if self._idle:
             try:
-                return await self._converse(self._idle.pop(), route, body, clock)
+                return await self._converse(self._idle.popitem()[0], route, body, clock)
             except wire.FAILURES:
                 self._drop_idle()  # the peer may have closed them all, or restarted
         stream = await trio.open_tcp_stream(*self.address)
@@ -190,7 +207,7 @@ class Peer:
             raise
         self.is_self |= response.status_code == wire.ITSELF
         if self.usable and len(self._idle) < _IDLE_CONNECTIONS and channel.reuse():
-            self._idle.append(channel)
+            self._keep_idle(channel)
         else:
             channel.close()
         return answer if response.status_code == 200 else None
