@@ -58,10 +58,12 @@ class Order:
     placement: str | None = None
 
 
-KeysElsewhere = Callable[
-    [str, str | None, Sequence[str]], contextlib.AbstractAsyncContextManager[Mapping[str, SandboxInfo]]
+Forking = Callable[
+    [str, str | None, Mapping[str, str | None]],
+    contextlib.AbstractAsyncContextManager[Mapping[str, SandboxInfo]],
 ]
-"""Given a project, a job and keys, gives those that other nodes have, and keeps the rest for this one."""
+"""Given a project, a job and the key of each ticket, gives the keys that other nodes have, and keeps the rest
+for this one. If the node is taken for dead meanwhile, it discards the copies and raises."""
 
 
 def not_found(id: str) -> SandboxNotFound:
@@ -98,7 +100,7 @@ class Sandboxes:
         self.on_ended: list[Callable[[Record], None]] = []
         """Told when a sandbox is lost or expires, and when it is closed."""
         self.node = socket.gethostname()
-        self.keys_elsewhere: KeysElsewhere = lambda *_: contextlib.nullcontext({})
+        self.forking: Forking = lambda *_: contextlib.nullcontext({})
         self.is_own: Callable[[str], Awaitable[bool]] = _always
         """Asked before one is ended unbidden. If it is evicted, another node may have taken it."""
         self._host = host
@@ -196,7 +198,7 @@ class Sandboxes:
             names = {ticket: names_for(ticket, project, job, key) for ticket, key in wanted.items()}
             why = entry.record.info.placement and "a fork stays with its parent"
             async with (
-                self.keys_elsewhere(project, job, [key for key in wanted.values() if key]) as elsewhere,
+                self.forking(project, job, wanted) as elsewhere,
                 self._names.claiming([name for each in names.values() for name in each]),
             ):
                 found = {ticket: self._names.find(*names[ticket]) for ticket in tickets}

@@ -14,9 +14,10 @@ from dsec_sched.faults import log
 from dsec_vmm.patience import patient
 
 LEASE_SECONDS = 5
+LONG_GRACE = 600
+"""For a node that is away for a known reason."""
 _RENEW_SECONDS = 1
 _LEAVE_SECONDS = 1
-_ANNOUNCED_GRACE = 600
 
 
 async def check_name(etcd: Etcd, name: str, home: str) -> tuple[Item | None, Seat | None]:
@@ -52,6 +53,15 @@ class Lease:
         with trio.move_on_after(seconds):
             while self.in_doubt:
                 await self._tried.wait()
+
+    async def may_live(self, life: int) -> bool:
+        """Whether that life goes on, as far as is known. With etcd out of reach, that is not far."""
+        await self.wait_sure(LEASE_SECONDS)
+        return not self.seat.dead and self.seat.life == life
+
+    def has_lived_for(self, seconds: float) -> bool:
+        """Whether it is sure that the others have not taken it for dead in that time."""
+        return self.held and not self.seat.dead and self.revived < trio.current_time() - seconds
 
     async def keep(self) -> None:
         while True:
@@ -127,6 +137,6 @@ class Lease:
     async def leave(self, *, drained: bool) -> None:
         """Says that the node is ending on purpose, so that the others wait longer for it, or else not at all."""
         with trio.move_on_after(patient(_LEAVE_SECONDS), shield=True), contextlib.suppress(Error):
-            grace = 0 if drained else max(self.seat.grace, _ANNOUNCED_GRACE)
+            grace = 0 if drained else max(self.seat.grace, LONG_GRACE)
             await self._roster.amend(self.seat.name, lambda seat: replace(seat, grace=grace))
             await self._etcd.revoke(self.id)

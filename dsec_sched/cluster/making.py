@@ -9,7 +9,7 @@ import collections
 import contextlib
 import functools
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 
 import trio
 
@@ -70,6 +70,7 @@ class Making:
         self._shares, self._sandboxes, self._make_here = shares, sandboxes, make_here
         self.under_way: dict[str, list[trio.CancelScope]] = {}
         self._keys = Turns()
+        self._obituary = f"{roster.me} has been taken for dead"
         self._mourned: dict[tuple[str, int], float] = {}
 
     def _has(self, ticket: str) -> bool:
@@ -113,7 +114,7 @@ class Making:
         if spec.key is None and self.promises.highest(request.operation) > request.ballot:
             raise Unreachable("this create was cancelled, or has been tried again through another node")
         if request.life < (life := self._lease.seat.life) or self._lease.seat.dead:
-            return Made(reason=f"{self._roster.me} has been taken for dead")
+            return Made(reason=self._obituary)
         known = self._has(order.ticket) or (
             spec.key and self._sandboxes.named((order.project, spec.job, spec.key))
         )
@@ -122,7 +123,7 @@ class Making:
         scopes.append(scope := trio.CancelScope())
         try:
             with scope:
-                async with self.claiming(
+                async with self._claiming(
                     order.project, spec.job, [spec.key] if spec.key else []
                 ) as elsewhere:
                     if elsewhere:
@@ -131,8 +132,8 @@ class Making:
                         return Made(reason=f"{self._roster.me} is draining")
                     confirm = functools.partial(self._confirm, life, spec.key)
                     info = await self._make_here(order, progress, confirm)
-        except _TakenForDead as error:
-            return Made(reason=str(error))
+        except _TakenForDead:
+            return Made(reason=self._obituary)
         except (NoCapacity, BackendUnavailable) as error:
             await self._shares.give_back(order.project, scarce=isinstance(error, OverQuota))
             if isinstance(error, OverQuota):
@@ -142,26 +143,39 @@ class Making:
             scopes.remove(scope)
             if not scopes:
                 del self.under_way[order.ticket]
-        if not await self._still_lives(life) or scope.cancel_called:
+        if not await self._lease.may_live(life) or scope.cancel_called:
             await self._sandboxes.withdraw(order.ticket)
             if scope.cancel_called:
                 raise Error("the operation was cancelled")
-            return Made(reason=f"{self._roster.me} has been taken for dead")
+            return Made(reason=self._obituary)
         if info.created >= began and not order.queue:
             image = image_name(order.project, spec.image, spec.layers)
             self.starts.note(image, time.time() - began, trio.current_time())
         return Made(info)
 
-    async def _still_lives(self, life: int) -> bool:
-        await self._lease.wait_sure(5)
-        return not self._lease.seat.dead and self._lease.seat.life == life
+    @contextlib.asynccontextmanager
+    async def forking(
+        self, project: str, job: str | None, wanted: Mapping[str, str | None]
+    ) -> AsyncIterator[dict[str, str]]:
+        """As `_claiming`, for a key by ticket. The copies that the block makes are confirmed, or discarded."""
+        life, named = self._lease.seat.life, self._sandboxes.named
+        async with self._claiming(project, job, [key for key in wanted.values() if key]) as elsewhere:
+            unused = [ticket for ticket in wanted if not named(ticket)]
+            yield elsewhere
+            made = {id: wanted[ticket] for ticket in unused if (id := named(ticket))}
+            try:
+                for id, key in made.items():
+                    await self._confirm(life, key, id)
+            except Error:
+                await self._sandboxes.discard(*made)
+                raise
 
     async def _confirm(self, life: int, key: str | None, id: str) -> None:
         """A dead member's key is free again unless its heirs find a deed. So that is written within this life."""
-        if key and await self._still_lives(life):
+        if key and await self._lease.may_live(life):
             await self._keeper.settle(id, fresh=True)
-        if not await self._still_lives(life):
-            raise _TakenForDead(f"{self._roster.me} has been taken for dead")
+        if not await self._lease.may_live(life):
+            raise _TakenForDead(self._obituary)
         if key:
             self._keeper.check()
 
@@ -175,7 +189,7 @@ class Making:
         return name, revision
 
     @contextlib.asynccontextmanager
-    async def claiming(
+    async def _claiming(
         self, project: str, job: str | None, keys: Sequence[str]
     ) -> AsyncIterator[dict[str, str]]:
         """Gives the keys that other members have. The rest are this one's, for good if the block uses them."""

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import random
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Mapping
 from typing import TypeVar, get_args
 
 import trio
@@ -156,11 +156,7 @@ class Member(Cluster):
         parts.steward.metrics.sources.append(self._metrics)
         parts.host.storage.custody = self.keeper
         sandboxes.quotas.elsewhere = self.shares.elsewhere
-        sandboxes.node, sandboxes.keys_elsewhere, sandboxes.is_own = (
-            self.name,
-            self._claiming,
-            self.keeper.is_own,
-        )
+        sandboxes.node, sandboxes.forking, sandboxes.is_own = self.name, self._forking, self.keeper.is_own
 
     async def start(self) -> None:
         self._look_over()
@@ -189,8 +185,7 @@ class Member(Cluster):
         return self.lines.vouch(scope)
 
     def has_lived_for(self, seconds: float) -> bool:
-        lease = self.lease
-        return lease.held and not lease.seat.dead and lease.revived < trio.current_time() - seconds
+        return self.lease.has_lived_for(seconds)
 
     def others(self) -> list[str]:
         return self.roster.others()
@@ -219,10 +214,10 @@ class Member(Cluster):
         return owner is not None
 
     @contextlib.asynccontextmanager
-    async def _claiming(
-        self, project: str, job: str | None, keys: Sequence[str]
+    async def _forking(
+        self, project: str, job: str | None, wanted: Mapping[str, str | None]
     ) -> AsyncIterator[dict[str, SandboxInfo]]:
-        async with self.making.claiming(project, job, keys) as holders:
+        async with self.making.forking(project, job, wanted) as holders:
             found: dict[str, SandboxInfo] = {}
             for name in set(holders.values()):
                 everything = Selection(all=True, job=job)

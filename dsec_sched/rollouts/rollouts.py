@@ -321,13 +321,14 @@ class Rollouts:
 
     async def vouch_for_end(self, job: Job, trajectory: Trajectory) -> None:
         """An end that is only here may be told of only if no other node can have called the trajectory lost."""
-        if (end := trajectory.end) and not self._cluster.has_lived_for(time.time() - end.at):
-            with trio.move_on_after(patient(_RETRY_SECONDS)):
-                return await job.outflow.published(trajectory)
+        if not trajectory.end or self._cluster.has_lived_for(time.time() - trajectory.end.at):
+            return
+        with trio.move_on_after(patient(_RETRY_SECONDS)) as waiting:
+            await job.outflow.published(trajectory)
+        if waiting.cancelled_caught:
             raise Unreachable(
                 f"the end of sandbox {trajectory.id} is in doubt until its node reaches the store; try again"
             )
-        return None
 
     async def close(self, job: Job, trajectory: Trajectory) -> None:
         with contextlib.suppress(Error):
