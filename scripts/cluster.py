@@ -81,6 +81,7 @@ class Host:
         self._log = home.path / "serve.log"
         self._node: subprocess.Popen[bytes] | None = None
         self._starts = 0
+        self._ending = False
 
     def run(
         self, program: str, *arguments: str, check: bool = True, **env: str
@@ -93,7 +94,9 @@ class Host:
         return done
 
     def start(self, *arguments: str, **env: str) -> None:
-        self._starts = self.log().count("serving ")
+        if self._ending:
+            self.has_ended()
+        self._starts, self._ending = self.log().count("serving "), False
         with self.machine.entered(), self._log.open("ab") as log:
             command = [str(BIN / "dsec-sched"), "serve", *arguments]
             self._node = subprocess.Popen(command, env=self._env | env, stdin=subprocess.DEVNULL, stderr=log)
@@ -110,7 +113,7 @@ class Host:
 
     @property
     def running(self) -> bool:
-        return self._node is not None and self._node.poll() is None
+        return self._node is not None and not self._ending and self._node.poll() is None
 
     @property
     def node_pid(self) -> int:
@@ -122,11 +125,19 @@ class Host:
         with control.connect(control.socket_of(self.home.mountpoint)) as link:
             return int(struct.unpack("3i", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0])
 
-    def end_node(self, number: int = signal.SIGKILL) -> None:
-        """Its sandboxes and its mount go on."""
+    def end_node(self, number: int = signal.SIGKILL, *, wait: bool = True) -> None:
+        """Its sandboxes and its mount go on. While the origin is away, the kernel may hold even a killed node."""
         if self._node:
             self._node.send_signal(number)
-            self._node.wait()
+            self._ending = True
+        if wait:
+            self.has_ended()
+
+    def has_ended(self, within: float | None = None) -> bool:
+        try:
+            return not self._node or self._node.wait(within) is not None
+        except subprocess.TimeoutExpired:
+            return False
 
     def kill(self) -> None:
         """As a loss of power does to the node and the mount. `start` then finds its sandboxes lost."""

@@ -1,6 +1,7 @@
 """Chooses where a miss is fetched from, hedges a source that is slow, and outlasts an outage."""
 
 import functools
+import math
 import random
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import TypeVar
@@ -51,6 +52,12 @@ class Fetcher:
         self._cache, self._origin, self._peers, self._meters = cache, origin, peers, meters
         self._flights = Flights(nursery, self._fetch)
         self._checkers = trio.CapacityLimiter(_CHECKERS)
+        self._waiting_since: dict[object, float] = {}
+
+    def keeps_waiting(self) -> bool:
+        """Whether some reader has waited for longer than an origin that is there should take."""
+        oldest = next(iter(self._waiting_since.values()), math.inf)
+        return oldest < trio.current_time() - ORIGIN_PATIENCE
 
     async def get(
         self, pieces: Sequence[Piece], seconds: float, along: Sequence[Piece] = ()
@@ -72,7 +79,11 @@ class Fetcher:
                     second_chance = False
             return frames
 
-        return await persist(attempt, seconds)
+        self._waiting_since[attempt] = trio.current_time()
+        try:
+            return await persist(attempt, seconds)
+        finally:
+            del self._waiting_since[attempt]
 
     def prefetch(self, pieces: Sequence[Piece], *, in_order: bool = False) -> list[Flight]:
         """Tries once, in the background."""

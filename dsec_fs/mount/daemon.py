@@ -111,11 +111,12 @@ async def _serve(settings: Settings, folder: Path, starter: socket.socket | None
         peers.replace(parse_peers(settings.peers))
         store = Store(settings.store, retry=False, home=Home(Path(settings.home)))
         origin = OriginReader(nursery, store, cache, meters)
-        blobs = Blobs(cache, Fetcher(nursery, cache, origin, peers, meters), meters, settings.read_deadline)
+        fetcher = Fetcher(nursery, cache, origin, peers, meters)
+        blobs = Blobs(cache, fetcher, meters, settings.read_deadline)
         prefetcher = Prefetcher(nursery, blobs, origin)
         catalogue = Catalogue(origin, peers, settings.read_deadline)
         report = Report(settings, meters, cache, peers)
-        server = PeerServer(me, peers, origin, catalogue.last_seen, report.prometheus)
+        server = PeerServer(me, peers, origin, catalogue.last_seen, report.prometheus, fetcher.keeps_waiting)
         ports: dict[int, int] = {}
 
         async def share(listen: Address, secret: bytes) -> int:

@@ -1,4 +1,4 @@
-"""Answers peers, and Prometheus."""
+"""Answers peers, Prometheus, and those who ask whether this host lives."""
 
 import contextlib
 import hmac
@@ -33,6 +33,7 @@ class PeerServer:
     origin: OriginReader
     last_tag: Callable[[str], bytes | None]
     metrics: Callable[[], bytes]
+    keeps_waiting: Callable[[], bool]
     _connections: int = 0
 
     async def serve(self, stream: trio.SocketStream) -> None:
@@ -70,6 +71,9 @@ class PeerServer:
 
         if request.method == b"GET" and route == b"/metrics":
             await reply(200, self.metrics(), (b"content-type", b"text/plain; version=0.0.4; charset=utf-8"))
+            return False
+        if request.method == b"GET" and route == wire.HEALTH:
+            await reply(wire.STALLED if self.keeps_waiting() else 200, b"")
             return False
         if not hmac.compare_digest(proof, wire.prove(self.me.secret, route, host, sender, nonce, body)):
             await reply(403, b"this needs proof of the cluster's secret\n")

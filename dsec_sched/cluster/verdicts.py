@@ -1,6 +1,9 @@
 """Deciding that a member is dead. A lapsed lease alone shows only that it has lost touch with etcd.
 
 Its mount is the witness for its host. Sandboxes outlive their node, but not their mount.
+
+A node's grace does not run while its mount keeps a read waiting. The kernel lets no process end, even a killed
+one, that waits for such a read or has the last hold on its layer; and until it has ended, no other can start.
 """
 
 import contextlib
@@ -11,8 +14,9 @@ from msgspec.structs import replace
 
 from dsec.client.connection import Broken
 from dsec.wire import codec
+from dsec_fs.peers import wire
 from dsec_sched.cluster.etcd import Etcd, EtcdDown
-from dsec_sched.cluster.lease import Lease
+from dsec_sched.cluster.lease import LONG_GRACE, Lease
 from dsec_sched.cluster.lines import Lines
 from dsec_sched.cluster.link import Server
 from dsec_sched.cluster.roster import Roster, Seat, seat_key
@@ -32,18 +36,18 @@ def judge(*, node: bool, mount: bool, silent_for: float, grace: float) -> Findin
     return "restarting" if mount and silent_for < grace else "dead"
 
 
-async def _mount_answers(address: str | None) -> bool:
+async def _mount_status(address: str | None) -> int | None:
     if address is None:
-        return False
+        return None
     server = Server(address, None)
     with (
         trio.move_on_after(patient(_PROBE_SECONDS)),
         contextlib.suppress(Broken),
         contextlib.closing(await server.take()) as link,
     ):
-        await server.start(link, "GET", b"/", [], b"")
-        return bool(await link.head())
-    return False
+        await server.start(link, "GET", wire.HEALTH, [], b"")
+        return (await link.head()).status_code
+    return None
 
 
 class Verdicts:
@@ -63,13 +67,15 @@ class Verdicts:
 
     async def _follow(self, name: str) -> None:
         roster, since = self._roster, trio.current_time()
+        excusable_until = since + LONG_GRACE
         while name not in roster.leased and (seat := roster.seats.get(name)) and not seat.dead:
             # One that has itself been away proves nothing by hearing nothing.
             fit, conditions = self._fit(), roster.still_absent(name)
             node, mount = await self._probe(seat)
-            if node or not fit:
-                since = trio.current_time()
-            finding = judge(node=node, mount=mount, silent_for=trio.current_time() - since, grace=seat.grace)
+            now = trio.current_time()
+            if node or not fit or (mount == wire.STALLED and now < excusable_until):
+                since = now
+            finding = judge(node=node, mount=bool(mount), silent_for=now - since, grace=seat.grace)
             if finding != "dead":
                 self.findings[name] = finding
             elif fit and fit == self._fit():
@@ -83,12 +89,12 @@ class Verdicts:
     def _fit(self) -> int:
         return self._lease.id if self._lease.held and not self._lease.seat.dead else 0
 
-    async def _probe(self, seat: Seat) -> tuple[bool, bool]:
-        mount = False
+    async def _probe(self, seat: Seat) -> tuple[bool, int | None]:
+        mount = None
 
         async def ask_mount() -> None:
             nonlocal mount
-            mount = await _mount_answers(seat.mount)
+            mount = await _mount_status(seat.mount)
 
         async with trio.open_nursery() as nursery:
             nursery.start_soon(ask_mount)

@@ -15,8 +15,12 @@ from scripts.soak.witness import Witness
 
 
 def _node_ended(cluster: Cluster, host: Host, number: int = signal.SIGKILL) -> Iterator[None]:
-    host.end_node(number)
+    """It is started again whatever else is still down, as a supervisor would, unless it has yet to end."""
+    host.end_node(number, wait=False)
     yield
+    if host.has_ended(within=2):
+        host.start()
+        host.wait_ready()
 
 
 def _host_killed(cluster: Cluster, host: Host) -> Iterator[None]:

@@ -146,6 +146,7 @@ def test_a_peer_serves_only_those_who_know_the_secret_which_is_never_sent(cluste
                 link.sendall(junk)
         for method, route, status, text in [
             ("POST", "/v1/fetch", 403, b"secret"),
+            ("GET", "/health", 200, b""),
             ("GET", "/metrics", 200, b"dsec_fs_shared_bytes_total 0.0"),
         ]:
             with contextlib.closing(http.client.HTTPConnection(there.ip, PORT)) as connection:
@@ -163,6 +164,36 @@ def test_a_peer_serves_only_those_who_know_the_secret_which_is_never_sent(cluste
                     assert read.result() == data
     assert (b"dsec-proof" in heard, SECRET.encode() in heard) == (True, False)
     assert "does not prove" in state(peer)
+
+
+def test_connections_to_a_peer_are_closed_once_they_have_no_use(cluster, store):
+    def connections():
+        with here.entered():
+            return Path("/proc/thread-self/net/tcp").read_text().count(f":{PORT:04X} 01 ")
+
+    data = noise(8 * MiB)
+    blob = put(store, data)
+    there, here = cluster.add(), cluster.add()
+    cluster.mount(there)
+    assert cluster.mount(here, there).blob(blob).read_bytes() == data
+    assert connections()
+    eventually(lambda: not connections())
+
+
+def test_a_mount_tells_anyone_that_it_keeps_a_read_waiting(cluster, store, home):
+    def health():
+        with machine.entered(), contextlib.closing(http.client.HTTPConnection(machine.ip, PORT)) as link:
+            link.request("GET", "/health")
+            return link.getresponse().status
+
+    blob = put(store, data := noise(1000))
+    (path := cluster.mount(machine := cluster.add()).blob(blob)).stat()
+    Path(store.url).rename(home.path / "away")
+    with ThreadPoolExecutor() as pool:
+        read = pool.submit(path.read_bytes)
+        eventually(lambda: health() == 503)
+        (home.path / "away").rename(store.url)
+        assert (read.result(), health()) == (data, 200)
 
 
 async def test_what_a_peer_holds_is_served_while_the_origin_hangs(cluster, store):

@@ -225,6 +225,26 @@ def test_a_fault_that_passes_loses_no_sandbox(cluster, fault):
     assert [trainer.lost for trainer in trainers] == [0] * len(trainers)
 
 
+def test_a_killed_node_that_the_kernel_holds_for_the_origin_is_waited_for(cluster, tmp_path):
+    """A process cannot end while it has the last hold on a layer that is being read."""
+    (tmp_path / "cold").write_bytes(os.urandom(8 << 20))
+    host, *others = cluster.hosts
+    with cluster.client(*others) as client:
+        client.import_image(tmp_path, "cold")
+        with draining(cluster, *others):
+            box, reader = client.create(BASE, **SMALL), client.create(BASE, layers=["cold"], **SMALL)
+        with apart(cluster.origin):
+            reader.spawn("cat /cold")
+            time.sleep(1)
+            reader.close()
+            host.end_node(wait=False)
+            time.sleep(30)  # its lease, a probe and its grace
+            assert cluster.states(others[0])[host.name] == "restarting"
+        cluster.wait_whole()
+        with box:
+            assert box.exec("echo alive").text == "alive\n"
+
+
 def test_a_killed_mount_is_replaced_and_is_a_peer_again(cluster):
     host = cluster.hosts[0]
     with load(cluster):
@@ -403,7 +423,31 @@ def test_a_create_that_outlasts_the_verdict_on_its_host_leaves_its_key_alone(clu
         ]
 
 
-@pytest.mark.parametrize("back", ["etcd and the store", "only the caller"])
+def test_a_fork_that_outlasts_the_verdict_on_its_host_leaves_its_keys_alone(cluster):
+    host, door, _ = cluster.hosts
+    keys = [f"copy-{n}" for n in range(12)]
+    with cluster.client(door) as client, ThreadPoolExecutor() as threads:
+        job = client.job("overtaken-fork")
+        with draining(cluster, *cluster.but(host)):
+            parent = job.create(BASE, key="parent", **SMALL)
+        fork = threads.submit(parent.fork, len(keys), keys=keys)
+        eventually(lambda: len(list(host.home.path.glob("sandboxes/*/"))) > 1)
+        with host.frozen():
+            wait_for_state(cluster, host, "dead")
+            assert isinstance(fork.exception(), dsec.SandboxLost)
+            (box := job.create(BASE, key=keys[0], **SMALL)).finish(reward=1)
+        cluster.wait_whole()
+        eventually(lambda: not list(host.home.path.glob("sandboxes/*.json")))
+        time.sleep(3)  # for any log that it began to reach the store
+        assert job.create(BASE, key=keys[0], **SMALL).id == box.id
+        job.close()
+        assert sorted((each.key, each.status) for each in job.trajectories()) == [
+            (keys[0], "finished"),
+            ("parent", "lost"),
+        ]
+
+
+@pytest.mark.parametrize("back", ["etcd and the store", "only the store", "only the caller"])
 def test_a_finish_that_the_verdict_on_its_host_overtakes_does_not_succeed(cluster, back):
     def finish():
         with contextlib.suppress(dsec.Unreachable):
@@ -414,14 +458,17 @@ def test_a_finish_that_the_verdict_on_its_host_overtakes_does_not_succeed(cluste
     with cluster.client(host) as near, cluster.client(*others) as far, ThreadPoolExecutor() as threads:
         with draining(cluster, *others):
             box = near.create(BASE, job=back, key="k", **SMALL)
-        with apart(host.machine, cluster.origin, *cluster.etcd_machines, *(each.machine for each in others)):
-            if back == "only the caller":
-                assert not finish()
-                assert not finish()
-            wait_for_state(cluster, host, "dead")
-            assert next(iter(far.job(back).trajectories())).status == "lost"
-            finishing = threads.submit(eventually, finish, 60)
-            time.sleep(0.5)
+        with apart(host.machine, *cluster.etcd_machines, *(each.machine for each in others)):
+            with apart(cluster.origin, host.machine):
+                if back == "only the caller":
+                    assert not finish()
+                    assert not finish()
+                wait_for_state(cluster, host, "dead")
+                assert next(iter(far.job(back).trajectories())).status == "lost"
+                finishing = threads.submit(eventually, finish, 60)
+                time.sleep(0.5)
+            if back == "only the store":
+                finishing.exception()
         with pytest.raises(dsec.SandboxLost):
             finishing.result()
         cluster.wait_whole()
