@@ -6,6 +6,9 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 
 import trio
 
+from dsec.errors import InvalidSpec
+from dsec.spec import Spec
+from dsec.wire.models import SandboxInfo
 from dsec_sched.entry import Entry
 
 Name = str | tuple[str, str | None, str]
@@ -14,6 +17,13 @@ Name = str | tuple[str, str | None, str]
 
 def names_for(ticket: str, project: str, job: str | None, key: str | None) -> list[Name]:
     return [ticket] if key is None else [ticket, (project, job, key)]
+
+
+def check_same_image(found: SandboxInfo, spec: Spec) -> None:
+    """A key that is asked for with another image is a mistake, and no repeat."""
+    if (found.image, found.layers) != (spec.image, spec.layers):
+        stack = " + ".join((found.image, *found.layers))
+        raise InvalidSpec(f"key: {spec.key!r} of job {spec.job!r} is sandbox {found.id}, made from {stack}")
 
 
 def _names_of(entry: Entry) -> list[Name]:

@@ -26,7 +26,7 @@ from dsec_sched.density.steward import Steward
 from dsec_sched.entry import Entry, describe
 from dsec_sched.faults import log, logged
 from dsec_sched.holds import Holds
-from dsec_sched.names import Name, Names, names_for
+from dsec_sched.names import Name, Names, check_same_image, names_for
 from dsec_sched.state import Record, State
 from dsec_vmm import tasks
 from dsec_vmm.host import CLOSES_AT_ONCE, Host
@@ -164,12 +164,7 @@ class Sandboxes:
         spec = order.spec
         async with self._names.claiming(names := names_for(order.ticket, order.project, spec.job, spec.key)):
             if entry := self._names.find(*names):
-                info = entry.info()
-                if (info.image, info.layers) != (spec.image, spec.layers):
-                    stack = " + ".join((info.image, *info.layers))
-                    raise InvalidSpec(
-                        f"key: {spec.key!r} of job {spec.job!r} is sandbox {info.id}, made from {stack}"
-                    )
+                check_same_image(info := entry.info(), spec)
                 entry.last_used = time.time()
                 return info
             async with self.quotas.reserve(order.project, [spec]):

@@ -13,7 +13,7 @@ import blake3
 import trio
 from msgspec.structs import replace
 
-from dsec.errors import Error, InvalidSpec, SandboxLost, Unreachable
+from dsec.errors import Error, SandboxLost, Unreachable
 from dsec.wire import log, rollouts
 from dsec.wire.models import SandboxInfo
 from dsec.wire.rollouts import Turn
@@ -25,6 +25,7 @@ from dsec_sched.access.gate import Gate
 from dsec_sched.cluster.base import Cluster, Confirm, Luggage
 from dsec_sched.faults import log as logger
 from dsec_sched.faults import logged
+from dsec_sched.names import check_same_image
 from dsec_sched.rollouts.job import Job, in_thread
 from dsec_sched.rollouts.journal import Disk, Journal
 from dsec_sched.rollouts.outflow import CLAIM_SECONDS
@@ -172,11 +173,7 @@ class Rollouts:
         async with job.turn(spec.key):
             old = None if spec.key is None else await self.find(job, spec.key, order.if_exists, turn)
             if old and old.state in log.STATUSES:
-                if (old.image, old.layers) != (spec.image, spec.layers):
-                    stack = " + ".join((old.image, *old.layers))
-                    raise InvalidSpec(
-                        f"key: {spec.key!r} of job {spec.job!r} is sandbox {old.id}, made from {stack}"
-                    )
+                check_same_image(old, spec)
                 return old
             if old is None:
                 await self.admit(job)
