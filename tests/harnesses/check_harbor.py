@@ -48,6 +48,12 @@ def test_the_oracle_scores_1_within_the_tasks_limits_and_the_logs_come_back(harb
     assert (results["mend"]["folder"] / "agent/oracle.txt").exists()
 
 
+def test_no_option_that_was_promised_has_gone():
+    from dsec.integrations.harbor import _Options
+
+    assert set(_Options.model_fields) >= {"backend", "isolation", "layers", "ttl", "priority", "build_allow"}
+
+
 def test_the_agent_that_does_nothing_scores_0(harbor_run):
     assert [reward(result) for result in harbor_run(TASKS, "--agent", "nop").values()] == [0, 0, 0]
 

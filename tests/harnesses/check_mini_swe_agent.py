@@ -51,6 +51,14 @@ def test_a_scripted_run_mends_a_repository_and_its_tests_pass():
     assert sandboxes() == []
 
 
+def test_no_setting_that_was_promised_has_gone():
+    from dsec.integrations.mini_swe_agent import _Config
+
+    docker = "image cwd env forward_env timeout container_timeout interpreter"
+    own = "layers backend isolation cpus memory disk user allow priority"
+    assert set(_Config.model_fields) >= {*docker.split(), *own.split()}
+
+
 def test_an_outage_ends_the_run_and_is_not_shown_to_the_model():
     with impatient():
         agent = agent_of("true", SUBMIT)
