@@ -163,12 +163,13 @@ class Making:
             unused = [ticket for ticket in wanted if not named(ticket)]
             yield elsewhere
             made = {id: wanted[ticket] for ticket in unused if (id := named(ticket))}
-            try:
-                for id, key in made.items():
-                    await self._confirm(life, key, id)
-            except Error:
-                await self._sandboxes.discard(*made)
-                raise
+            with trio.CancelScope(shield=True):  # or a cancel would leave copies that have no trajectory
+                try:
+                    for id, key in made.items():
+                        await self._confirm(life, key, id)
+                except Error:
+                    await self._sandboxes.discard(*made)
+                    raise
 
     async def _confirm(self, life: int, key: str | None, id: str) -> None:
         """A dead member's key is free again unless its heirs find a deed. So that is written within this life."""
