@@ -2,7 +2,7 @@
 
 Its mount is the witness for its host. Sandboxes outlive their node, but not their mount.
 
-A node's grace does not run while its mount keeps a read waiting. The kernel lets no process end, even a killed
+A node's grace begins anew while its mount keeps a read waiting. The kernel lets no process end, even a killed
 one, that waits for such a read or has the last hold on its layer; and until it has ended, no other can start.
 """
 
@@ -73,7 +73,9 @@ class Verdicts:
             fit, conditions = self._fit(), roster.still_absent(name)
             node, mount = await self._probe(seat)
             now = trio.current_time()
-            if node or not fit or (mount == wire.STALLED and now < excusable_until):
+            if node or not fit:
+                since, excusable_until = now, now + LONG_GRACE
+            elif mount == wire.STALLED and now < excusable_until:
                 since = now
             finding = judge(node=node, mount=bool(mount), silent_for=now - since, grace=seat.grace)
             if finding != "dead":
