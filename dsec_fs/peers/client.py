@@ -11,6 +11,7 @@ import trio
 
 from dsec_fs.cache.meters import Meters
 from dsec_fs.cache.pieces import Piece
+from dsec_fs.idle import Idle
 from dsec_fs.peers import wire
 from dsec_fs.peers.addresses import Address
 
@@ -19,7 +20,7 @@ SILENCE = 0.3
 _SLOWEST_RATE = 1 << 20  # bytes a second; or when its answer comes more slowly than this
 _TIMEOUT = 10.0
 _FIRST_REST, _LONGEST_REST, _LIARS_REST = 2.0, 30.0, 300.0
-_IDLE_CONNECTIONS, _IDLE_SECONDS = 8, 10.0
+_IDLE_CONNECTIONS = 8
 
 log = logging.getLogger(__name__)
 
@@ -50,9 +51,8 @@ class Peer:
         self.is_self = False
         self.trouble: str | None = None
         self._caller = caller
-        self._idle: dict[wire.Channel, float] = {}
-        """Connections, and since when each has had no use. The last is used first, so a surplus grows old."""
-        self._sweeping = False
+        self._idle = Idle[wire.Channel](_IDLE_CONNECTIONS)
+        self._trimming = False
         self._heard_at = 0.0
         self._rest = _FIRST_REST
         self._recovery = trio.CancelScope()
@@ -90,33 +90,26 @@ class Peer:
     def close(self) -> None:
         self._closed = True
         self._recovery.cancel()
-        self._drop_idle()
-
-    def _drop_idle(self) -> None:
-        while self._idle:
-            self._idle.popitem()[0].close()
+        self._idle.close()
 
     def _keep_idle(self, channel: wire.Channel) -> None:
-        self._idle[channel] = trio.current_time()
-        if not self._sweeping:
-            self._sweeping = True
-            self._caller.nursery.start_soon(self._sweep)
+        self._idle.keep(channel)
+        if not self._trimming:
+            self._trimming = True
+            self._caller.nursery.start_soon(self._trim)
 
-    async def _sweep(self) -> None:
+    async def _trim(self) -> None:
         while self._idle:
-            channel, since = next(iter(self._idle.items()))
-            await trio.sleep_until(since + _IDLE_SECONDS)
-            if self._idle.get(channel) == since:
-                del self._idle[channel]
-                channel.close()
-        self._sweeping = False
+            await trio.sleep(1)
+            self._idle.trim()
+        self._trimming = False
 
     def _pass_over(self, reason: str) -> None:
         self._caller.meters.peer_errors += 1
         if not self.trouble and not self._closed:
             log.warning("passing over the peer %s: %s", self.address, reason)
             self.trouble = reason
-            self._drop_idle()
+            self._idle.close()
             self._recovery.cancel()
             self._recovery = trio.CancelScope()
             self._caller.nursery.start_soon(self._recover, self._recovery)
@@ -173,9 +166,9 @@ class Peer:
     async def _exchange(self, route: bytes, body: bytes, clock: _Clock) -> bytes | None:
         if self._idle:
             try:
-                return await self._converse(self._idle.popitem()[0], route, body, clock)
+                return await self._converse(self._idle.take(), route, body, clock)
             except wire.FAILURES:
-                self._drop_idle()  # the peer may have closed them all, or restarted
+                self._idle.close()  # the peer may have closed them all, or restarted
         stream = await trio.open_tcp_stream(*self.address)
         return await self._converse(wire.Channel(stream, h11.CLIENT), route, body, clock)
 
@@ -206,7 +199,7 @@ class Peer:
             channel.close()
             raise
         self.is_self |= response.status_code == wire.ITSELF
-        if self.usable and len(self._idle) < _IDLE_CONNECTIONS and channel.reuse():
+        if self.usable and channel.reuse():
             self._keep_idle(channel)
         else:
             channel.close()

@@ -215,11 +215,12 @@ class Lines:
         return False
 
     async def mind(self) -> None:
-        """Ends the requests that will get no answer, and finds out when a member is back."""
+        """Ends idle connections and the requests that will get no answer, and finds out when a member is back."""
         async with trio.open_nursery() as nursery:
             while True:
                 await self._roster.wait_changed(1)
                 for name, line in self._lines.items():
+                    line.server.idle.trim()
                     quiet = line.open and trio.current_time() - line.heard > patient(_QUIET_SECONDS)
                     if self._roster.is_dead(name):
                         _hang_up(line)

@@ -12,6 +12,7 @@ import trio
 
 from dsec.client.connection import Broken, Refused, keep_alive
 from dsec.errors import InvalidSpec
+from dsec_fs.idle import Idle
 
 Headers = Sequence[tuple[bytes, bytes]]
 
@@ -108,15 +109,15 @@ class Server:
         self.url = parts.geturl()
         self._host, self._port, self._netloc = parts.hostname or "", parts.port or 0, parts.netloc.encode()
         self._tls = (tls or ssl.create_default_context()) if parts.scheme == "https" else None
-        self._idle: list[Link] = []
+        self.idle = Idle[Link](_MAX_IDLE)
 
     def request(self, method: str, target: bytes, headers: Headers) -> h11.Request:
         return h11.Request(method=method, target=target, headers=[(b"host", self._netloc), *headers])
 
     async def take(self) -> Link:
         """`Refused` means that nothing was sent."""
-        while self._idle:
-            if not (link := self._idle.pop()).stale:
+        while self.idle:
+            if not (link := self.idle.take()).stale:
                 return link
             link.close()
         try:
@@ -144,9 +145,9 @@ class Server:
         except BaseException:
             link.close()
             raise
-        if link.http.our_state is link.http.their_state is h11.DONE and len(self._idle) < _MAX_IDLE:
+        if link.http.our_state is link.http.their_state is h11.DONE:
             link.http.start_next_cycle()
-            self._idle.append(link)
+            self.idle.keep(link)
         else:
             link.close()
 
@@ -155,8 +156,7 @@ class Server:
         await link.send(head, h11.Data(body), h11.EndOfMessage())
 
     def close(self) -> None:
-        while self._idle:
-            self._idle.pop().close()
+        self.idle.close()
 
 
 def own_url(listen: str, etcd: str, *, tls: bool) -> str:
