@@ -1,6 +1,7 @@
 """Joins this process's standard streams, and its terminal, to a command in a sandbox."""
 
 import contextlib
+import dataclasses
 import os
 import select
 import signal
@@ -12,27 +13,30 @@ import tty
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from dsec.cli.node import notice
+from dsec.cli.node import Node, notice
 from dsec.client.blocking import Process, Sandbox
 from dsec.client.connection import CHUNK
-from dsec.errors import Error
+from dsec.errors import Error, SandboxLost, SandboxNotFound
 from dsec.units import format_size
+from dsec.wire import endpoints, models
 
 _TIMED_OUT = 124
+_CTRL_D = b"\x04"
 
 
 def attach(
-    sandbox: Sandbox, command: Sequence[str], *, interactive: bool, terminal: bool, **options: Any
+    node: Node, sandbox: Sandbox, command: Sequence[str], *, interactive: bool, terminal: bool, **options: Any
 ) -> int:
     """Runs the command, and returns the status to exit with. Leaving by an exception kills it."""
     feeding = interactive or not os.isatty(0)
     process = sandbox.spawn(
         command, stdin=feeding or terminal, terminal=_window() if terminal else None, **options
     )
+    feeder = _Feeder(node, process, terminal=terminal, typing=interactive and terminal)
     try:
         with _terminal(process, raw=interactive and os.isatty(0)) if terminal else contextlib.nullcontext():
             if feeding:
-                threading.Thread(target=_feed, args=[process, interactive and terminal], daemon=True).start()
+                threading.Thread(target=feeder.run, daemon=True).start()
             relay(process)
         result = process.wait(max_output=0)
     except Error:
@@ -41,6 +45,8 @@ def attach(
         with contextlib.suppress(Error, OSError):
             process.kill()
         raise
+    if feeder.failure:
+        raise Error(f"cannot pass the input on: {feeder.failure}")
     if result.start_error:
         is_line = result.exit_code == 127 and " " in command[0]
         notice(result.start_error + "; for a shell's line, write: sh -c 'LINE'" * is_line)
@@ -65,15 +71,37 @@ def relay(process: Process, *, follow: bool = True) -> None:
                 sys.exit(128 + signal.SIGPIPE)
 
 
-def _feed(process: Process, typing: bool) -> None:
-    # Whatever goes wrong here, the main thread sees the command end or the sandbox go.
-    with contextlib.suppress(Error, OSError):
-        while data := _read_stdin():
-            process.write(data)
-        process.close_stdin()
-        while typing:  # on a terminal the end is one Ctrl-D, which a shell that is not yet reading loses
-            time.sleep(1)
-            process.close_stdin()
+@dataclasses.dataclass
+class _Feeder:
+    """Passes stdin on by offset, so that a piece whose answer was lost with the node can be sent again."""
+
+    node: Node
+    process: Process
+    terminal: bool
+    typing: bool
+    failure: Exception | None = None
+    _offset: int = 0
+
+    def run(self) -> None:
+        try:
+            while data := _read_stdin():
+                self._send(data)
+            self._send(_CTRL_D if self.terminal else b"")
+            while self.typing:  # a shell that is not yet reading loses a Ctrl-D
+                time.sleep(1)
+                self._send(_CTRL_D)
+        except (BrokenPipeError, SandboxLost, SandboxNotFound):
+            pass  # it wants no more, or the main thread sees it go
+        except (Error, OSError) as error:
+            self.failure = error
+            with contextlib.suppress(Error, OSError):
+                self.process.kill()  # or it would wait for the rest for ever
+
+    def _send(self, data: bytes) -> None:
+        """Nothing is the end."""
+        request = models.Feed(self._offset, data, close=not data)
+        self.node.ask(endpoints.FEED, request, self.process.sandbox, self.process.id)
+        self._offset += len(data)
 
 
 def _read_stdin() -> bytes:

@@ -36,7 +36,7 @@ class Node:
         self.session = Session(None, None, None, Blocking())
 
     def ask(
-        self, endpoint: Endpoint[In, Out], request: In, *path: str, progress: OnProgress | None = None
+        self, endpoint: Endpoint[In, Out], request: In, *path: object, progress: OnProgress | None = None
     ) -> Out:
         return finish(self.session.call(endpoint, request, *path, progress=progress))
 

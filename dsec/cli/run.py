@@ -122,7 +122,7 @@ def run(
             return 0
         if not (command := command or info.image_command):
             raise InvalidSpec(f"{image} names no command of its own; give one after `--`")
-        return attach(sandbox, command, interactive=interactive, terminal=terminal, timeout=timeout)
+        return attach(node, sandbox, command, interactive=interactive, terminal=terminal, timeout=timeout)
 
 
 @click.command("exec", cls=_EndsInCommand)
@@ -135,4 +135,4 @@ def exec_(id: str, command: tuple[str, ...], workdir: str | None, **options: Any
     ID is any start of an id from `dsec-vm ps`. The exit status is as for `run`.
     """
     node = Node()
-    return attach(node.handle(node.find(id)), command, cwd=workdir, **options)
+    return attach(node, node.handle(node.find(id)), command, cwd=workdir, **options)

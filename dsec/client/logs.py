@@ -102,4 +102,4 @@ class Log:
 
 
 def _binary(op: str) -> tuple[str, ...]:
-    return {"exec": ("stdin",), "write": ("data",), "write_console": ("data",)}.get(op, ())
+    return ("stdin",) if op == "exec" else ("data",) if op in ("write", "feed", "write_console") else ()

@@ -161,6 +161,14 @@ class Input(Request, frozen=True):
     close: bool = False
 
 
+class Feed(Request, frozen=True):
+    """May be repeated: what the process has already had of all that was fed is left out."""
+
+    offset: Count
+    data: bytes = b""
+    close: bool = False
+
+
 class Signal(Request, frozen=True):
     signal: Annotated[int, msgspec.Meta(ge=1, le=64)] = 9
 

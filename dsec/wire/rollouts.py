@@ -161,6 +161,7 @@ OPS: dict[Endpoint[Any, Any], str] = {
     endpoints.SPAWN: "spawn",
     endpoints.WAIT: "wait",
     endpoints.INPUT: "write",
+    endpoints.FEED: "feed",
     endpoints.SIGNAL: "kill",
     endpoints.KILL_ALL: "kill_processes",
     endpoints.OPEN_SHELL: "shell",

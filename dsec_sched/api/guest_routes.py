@@ -117,6 +117,15 @@ async def _input(sandbox: Sandbox, request: models.Input, exchange: Exchange) ->
         await process.close_stdin()
 
 
+@_on(endpoints.FEED)
+async def _feed(sandbox: Sandbox, request: models.Feed, exchange: Exchange) -> None:
+    process = sandbox.process(exchange["process"])
+    if request.data:
+        await process.write(request.data, offset=request.offset)
+    if request.close:
+        await process.close_stdin()
+
+
 @_on(endpoints.SIGNAL)
 async def _signal(sandbox: Sandbox, request: models.Signal, exchange: Exchange) -> None:
     await sandbox.process(exchange["process"]).kill(request.signal)

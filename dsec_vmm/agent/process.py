@@ -37,9 +37,17 @@ class Process:
         self.id = id
         self._runner = runner
 
-    async def write(self, data: bytes | bytearray | memoryview) -> None:
-        """Returns once all of `data` is in the process's input. `BrokenPipeError` if that is closed."""
-        with await self._runner.begin(Request(Kind.FEED, target=self.id)) as operation:
+    async def write(self, data: bytes | bytearray | memoryview, *, offset: int | None = None) -> None:
+        """Returns once all of `data` is in the process's input. `BrokenPipeError` if that is closed.
+
+        `offset` is the place of `data` among all that is written with one. What the process has already had
+        is left out, so such a write may be repeated.
+        """
+        if not 0 <= (offset or 0) < 2**63:
+            raise InvalidSpec(f"{offset} is not an offset into a stream")
+        options = 0 if offset is None else Option.AT_OFFSET
+        request = Request(Kind.FEED, options=options, target=self.id, a=offset or 0)
+        with await self._runner.begin(request) as operation:
             operation.queue(data)
             operation.end_input()
             await self._runner.conclude(operation)

@@ -83,6 +83,7 @@ class Option:
     CLOSE: Final = 32
     NO_FOLLOW: Final = 64
     SET_MODE: Final = 128
+    AT_OFFSET: Final = 256
 
 
 class Status:

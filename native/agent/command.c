@@ -217,13 +217,33 @@ static void feed_start(struct op *op)
         watch_open(&op->in, fd, op);
 }
 
+/* As `flow_write`, but leaves out what the process has had from an earlier try. */
+static bool feed_at_offset(struct op *op)
+{
+    struct op *target = op_target(op, false);
+    if (!target)
+        return false;
+    uint64_t next = op->request.a + op->input.start;
+    if (next > target->fed) {
+        op_explain(op, "The input has only %llu bytes so far", (unsigned long long)target->fed);
+        op_finish(op, EINVAL);
+        return false;
+    }
+    op->input.start += MIN(target->fed - next, ring_size(&op->input));
+    bool whole = flow_write(op);
+    if (!(op->status & STATUS_INPUT_BROKEN))
+        target->fed = MAX(target->fed, op->request.a + op->input.start);
+    return whole;
+}
+
 static void feed_advance(struct op *op)
 {
     bool target_ended = ((struct feed *)op->state)->target_ended;
+    bool (*write_input)(struct op *) = op->request.options & OPTION_AT_OFFSET ? feed_at_offset : flow_write;
     if (op->request.options & OPTION_CLOSE) {
         if (watch_write(&op->in, &(char){CEOF}, 1) >= 0 || errno != EAGAIN || target_ended)
             op_finish(op, 0);
-    } else if (flow_write(op) || op->status & STATUS_INPUT_BROKEN) {
+    } else if (write_input(op) || op->status & STATUS_INPUT_BROKEN) {
         op_finish(op, op->status & STATUS_INPUT_BROKEN ? EPIPE : 0);
     } else if (target_ended && ring_size(&op->input)) {
         op_finish(op, EPIPE);

@@ -48,6 +48,7 @@ struct op {
 
     struct ring input, output[2];
     bool input_ended;
+    uint64_t fed; /* how much other operations have written to `in` by offset */
     struct watch in, out[2];
 
     struct reader reader;

@@ -1,7 +1,9 @@
 import fcntl
+import hashlib
 import json
 import os
 import pty
+import random
 import signal
 import struct
 import subprocess
@@ -96,15 +98,33 @@ def test_run_ends_when_its_reader_does(client):
     assert (run.returncode, client.list()) == (141, [])
 
 
-def test_run_does_not_notice_a_restart_of_the_node(node):
-    with subprocess.Popen(
-        [VM, "run", BASE, "cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0
-    ) as run:
-        run.stdin.write(b"before\n")
-        assert run.stdout.readline() == b"before\n"
-        end_node(node)
-        assert run.communicate(b"after\n")[0] == b"after\n"
+def test_run_does_not_notice_restarts_of_the_node_in_mid_input(node, tmp_path):
+    """The command reads a little at a time, so each restart finds a piece of the input partly written."""
+    data = random.Random(0).randbytes(3 << 20)
+    (tmp_path / "input").write_bytes(data)
+    script = "(for i in 1 2 3; do head -c 300000; echo >&2; sleep 0.5; done; cat) | sha256sum"
+    command = ["timeout", "100", VM, "run", BASE, "sh", "-c", script]
+    with (
+        open(tmp_path / "input") as stdin,
+        subprocess.Popen(command, stdin=stdin, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as run,
+    ):
+        while run.stderr.readline() == b"\n":
+            end_node(node)
+        assert run.stdout.read(64).decode() == hashlib.sha256(data).hexdigest()
     assert run.returncode == 0
+
+
+def test_run_fails_and_does_not_wait_if_its_input_is_refused(node):
+    refusing = (
+        "from dsec import Error, cli; from dsec.cli.node import Node; from dsec.wire.endpoints import FEED\n"
+        "def ask(self, endpoint, *rest, ask=Node.ask, **more):\n"
+        "    if endpoint is FEED: raise Error('no room')\n"
+        "    return ask(self, endpoint, *rest, **more)\n"
+        "Node.ask = ask; cli.main()"
+    )
+    command = [BIN / "python", "-c", refusing, "run", BASE, "cat"]
+    done = subprocess.run(command, input="x", text=True, capture_output=True, timeout=60, check=False)
+    assert (done.returncode, done.stderr) == (125, "dsec-vm: cannot pass the input on: no room\n")
 
 
 def test_a_detached_sandbox_is_listed_entered_copied_to_and_removed(client, tmp_path):

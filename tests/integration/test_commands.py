@@ -176,6 +176,16 @@ async def test_a_write_does_not_wait_for_a_child_of_a_process_that_has_ended(box
     await box.kill_processes()
 
 
+async def test_writes_by_offset_may_overlap_but_leave_no_gap(box):
+    process = await box.spawn(["cat"])
+    for offset, data in ((0, b"abc"), (0, b"ab"), (None, b"-"), (1, b"bcde"), (5, b"f")):
+        await process.write(data, offset=offset)
+    with pytest.raises(OSError, match="only 6 bytes"):
+        await process.write(b"h", offset=7)
+    await process.close_stdin()
+    assert await process.wait() == dsec.Result(0, b"abc-def")
+
+
 async def test_a_terminal_that_all_have_closed_can_be_opened_again(box):
     process = await box.spawn("exec <&- >&- 2>&-; sleep 0.2; echo back >/dev/tty", terminal=(24, 80))
     assert await process.wait() == dsec.Result(0, b"back\r\n")
