@@ -1,6 +1,7 @@
 import functools
 import inspect
 import os
+import signal
 
 import hypothesis
 import pytest
@@ -43,6 +44,14 @@ def with_deadline(test):
             await test(*args, **kwargs)
 
     return bounded
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_timeout_set_timer(settings):
+    """The alarm repeats, or a test that has timed out would wait for ever at the end of a `with Popen(…)`."""
+    result = yield
+    signal.setitimer(signal.ITIMER_REAL, settings.timeout, 30)
+    return result
 
 
 def pytest_itemcollected(item):
