@@ -14,7 +14,7 @@ FETCH, HELD, TAG, PING = b"/v1/fetch", b"/v1/held", b"/v1/tag", b"/v1/ping"
 SENDER, NONCE, PROOF = b"dsec-sender", b"dsec-nonce", b"dsec-proof"
 ITSELF = 508
 """The status with which a mount answers its own request."""
-HEALTH, STALLED = b"/health", 503
+HEALTH, STALLED = b"/healthz", 503
 """A route that needs no secret, and its status while a read has been waiting for the origin."""
 HEARTBEAT = 0.1
 LONGEST_WAIT = 3.0

@@ -146,7 +146,7 @@ def test_a_peer_serves_only_those_who_know_the_secret_which_is_never_sent(cluste
                 link.sendall(junk)
         for method, route, status, text in [
             ("POST", "/v1/fetch", 403, b"secret"),
-            ("GET", "/health", 200, b""),
+            ("GET", "/healthz", 200, b""),
             ("GET", "/metrics", 200, b"dsec_fs_shared_bytes_total 0.0"),
         ]:
             with contextlib.closing(http.client.HTTPConnection(there.ip, PORT)) as connection:
@@ -183,7 +183,7 @@ def test_connections_to_a_peer_are_closed_once_they_have_no_use(cluster, store):
 def test_a_mount_tells_anyone_that_it_keeps_a_read_waiting(cluster, store, home):
     def health():
         with machine.entered(), contextlib.closing(http.client.HTTPConnection(machine.ip, PORT)) as link:
-            link.request("GET", "/health")
+            link.request("GET", "/healthz")
             return link.getresponse().status
 
     blob = put(store, data := noise(1000))
