@@ -21,6 +21,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
+import trio
+
 import dsec
 from dsec.client.runtime import Blocking, finish
 from dsec.client.session import Session
@@ -29,6 +31,7 @@ from dsec.wire.cluster import MEMBERS
 from dsec.wire.endpoints import Endpoint
 from dsec_fs.mount import control
 from dsec_fs.store import Store, keys
+from dsec_sched.cluster.etcd import Etcd
 from dsec_vmm.patience import patient
 from scripts.etcd_server import EtcdServer
 from scripts.networks import Machine, Network
@@ -94,8 +97,8 @@ class Host:
         return done
 
     def start(self, *arguments: str, **env: str) -> None:
-        if self._ending:
-            self.has_ended()
+        if self._node and self._ending:
+            self._node.wait()
         self._starts, self._ending = self.log().count("serving "), False
         with self.machine.entered(), self._log.open("ab") as log:
             command = [str(BIN / "dsec-sched"), "serve", *arguments]
@@ -130,10 +133,10 @@ class Host:
         if self._node:
             self._node.send_signal(number)
             self._ending = True
-        if wait:
-            self.has_ended()
+            if wait:
+                self._node.wait()
 
-    def has_ended(self, within: float | None = None) -> bool:
+    def has_ended(self, within: float = 0) -> bool:
         try:
             return not self._node or self._node.wait(within) is not None
         except subprocess.TimeoutExpired:
@@ -243,6 +246,17 @@ class Cluster(Network):
         with self.outside.entered():
             for etcd in self.etcds:
                 etcd.wait_ready()
+
+    def in_etcd(self) -> set[str]:
+        """The entries that are about sandboxes."""
+
+        async def read() -> set[str]:
+            with contextlib.closing(Etcd([each.url for each in self.etcds], None, "/dsec/")) as etcd:
+                folders = [(await etcd.list(folder))[0] for folder in ("deeds", "held", "keys", "claims")]
+                return {etcd.relative(item) for items in folders for item in items}
+
+        with self.outside.entered():
+            return trio.run(read)
 
     def client(self, *hosts: Host, token: str | None = None, timeout: float | None = None) -> dsec.Client:
         """To be used in `outside`."""

@@ -3,6 +3,7 @@
     deeds/ID          its `Deed`
     held/NODE/ID      an index by owner, for the day that it dies
     keys/HASH         the member that has, or is making, the sandbox with a project, job and key
+    claims/NODE/HASH  an index of the keys that were written with no deed, so that none is forgotten
 
 Each change is one transaction, on the condition that the deed is as it was read. No clock is trusted:
 
@@ -46,8 +47,24 @@ class Copy(NamedTuple):
     revision: int
 
 
+class KeyName(NamedTuple):
+    project: str
+    job: str | None
+    key: str
+
+
+class Claim(NamedTuple):
+    node: str
+    name: KeyName
+    revision: int
+
+
 def key_path(project: str, job: str | None, key: str) -> str:
     return f"keys/{hashlib.sha256(codec.encode([project, job, key])).hexdigest()[:40]}"
+
+
+def _claim_path(node: str, key: str) -> str:
+    return f"claims/{node}/{key.removeprefix('keys/')}"
 
 
 def _key_of(info: SandboxInfo) -> str | None:
@@ -79,6 +96,7 @@ class Deeds:
         if key := _key_of(deed.record.info):  # unless it went to another while this member was taken for dead
             put, before = etcd.put(key, deed.node.encode()), (old.deed if old else deed).node.encode()
             changes.append(etcd.when([etcd.holds(key, before)], put, etcd.when([self._at(key, 0)], put)))
+            changes.append(etcd.delete(_claim_path(deed.node, key)))
         revision = await etcd.swap(
             [self._at(f"deeds/{id}", old.revision if old else 0), *conditions], *changes
         )
@@ -95,8 +113,21 @@ class Deeds:
         item = await self._etcd.get(path)
         return (item.value.decode(), item.mod_revision) if item else (None, 0)
 
-    async def write_key(self, path: str, revision: int, node: str) -> int:
-        return await self._etcd.swap([self._at(path, revision)], self._etcd.put(path, node.encode()))
+    async def claim(self, node: str, name: KeyName, revision: int) -> Claim | None:
+        """None if the key is no longer at that revision."""
+        etcd, key = self._etcd, key_path(*name)
+        changes = etcd.put(key, node.encode()), etcd.put(_claim_path(node, key), codec.encode(name))
+        written = await etcd.swap([self._at(key, revision)], *changes)
+        return Claim(node, name, written) if written else None
 
-    async def delete_key(self, path: str, revision: int) -> None:
-        await self._etcd.swap([self._at(path, revision)], self._etcd.delete(path))
+    async def claims_of(self, node: str) -> list[Claim]:
+        items, _ = await self._etcd.list(f"claims/{node}")
+        return [Claim(node, codec.decode(item.value, KeyName), item.mod_revision) for item in items]
+
+    async def release(self, claim: Claim, conditions: Sequence[Clause] = ()) -> None:
+        """What has been written since stays."""
+        etcd, key = self._etcd, key_path(*claim.name)
+        paths = key, _claim_path(claim.node, key)
+        await etcd.swap(
+            conditions, *(etcd.when([self._at(path, claim.revision)], etcd.delete(path)) for path in paths)
+        )

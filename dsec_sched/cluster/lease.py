@@ -54,10 +54,14 @@ class Lease:
             while self.in_doubt:
                 await self._tried.wait()
 
-    async def may_live(self, life: int) -> bool:
+    def lives(self, life: int) -> bool:
         """Whether that life goes on, as far as is known. With etcd out of reach, that is not far."""
+        return not self.seat.dead and self.seat.life <= life
+
+    async def may_live(self, life: int) -> bool:
+        """As `lives`, once etcd has had its chance to say."""
         await self.wait_sure(LEASE_SECONDS)
-        return not self.seat.dead and self.seat.life == life
+        return self.lives(life)
 
     def has_lived_for(self, seconds: float) -> bool:
         """Whether it is sure that the others have not taken it for dead in that time."""

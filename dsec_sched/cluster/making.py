@@ -9,7 +9,7 @@ import collections
 import contextlib
 import functools
 import time
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping
 
 import trio
 
@@ -17,25 +17,26 @@ from dsec.errors import BackendUnavailable, Error, NoCapacity, Unreachable
 from dsec_fs.store import Progress
 from dsec_sched.access.quotas import OverQuota
 from dsec_sched.cluster.base import MakeHere
-from dsec_sched.cluster.deeds import key_path
-from dsec_sched.cluster.etcd import EtcdDown
+from dsec_sched.cluster.claims import Claims
 from dsec_sched.cluster.keeper import Keeper
 from dsec_sched.cluster.lease import Lease
 from dsec_sched.cluster.messages import Made, Make, Tickets
 from dsec_sched.cluster.moves import Moves, image_name
 from dsec_sched.cluster.roster import Roster
 from dsec_sched.cluster.shares import Shares
-from dsec_sched.cluster.turns import Turns
 from dsec_sched.operations import KEY_SECONDS
 from dsec_sched.reports import Starts
 from dsec_sched.sandboxes import Sandboxes
 from dsec_vmm.patience import patient
+from dsec_vmm.tasks import each
 
 _HEIRS_SECONDS = 10
+_CONFIRMS_AT_ONCE = 16
 
 
 class _TakenForDead(Unreachable):
-    pass
+    def __init__(self, name: str) -> None:
+        super().__init__(f"{name} has been taken for dead")
 
 
 class Promises:
@@ -69,8 +70,7 @@ class Making:
         self._roster, self._lease, self._keeper, self._moves = roster, lease, keeper, moves
         self._shares, self._sandboxes, self._make_here = shares, sandboxes, make_here
         self.under_way: dict[str, list[trio.CancelScope]] = {}
-        self._keys = Turns()
-        self._obituary = f"{roster.me} has been taken for dead"
+        self.claims = Claims(roster, keeper, moves, sandboxes)
         self._mourned: dict[tuple[str, int], float] = {}
 
     def _has(self, ticket: str) -> bool:
@@ -110,11 +110,17 @@ class Making:
         await self._sandboxes.withdraw(*request.tickets)
 
     async def make(self, request: Make, progress: Progress) -> Made:
-        order, spec = request.order, request.order.spec
+        try:
+            return await self._make(request, progress)
+        except _TakenForDead as verdict:
+            return Made(reason=str(verdict))
+
+    async def _make(self, request: Make, progress: Progress) -> Made:
+        order, spec, life = request.order, request.order.spec, self._lease.seat.life
         if spec.key is None and self.promises.highest(request.operation) > request.ballot:
             raise Unreachable("this create was cancelled, or has been tried again through another node")
-        if request.life < (life := self._lease.seat.life) or self._lease.seat.dead:
-            return Made(reason=self._obituary)
+        if not self._lease.lives(request.life):
+            raise _TakenForDead(self._roster.me)
         known = self._has(order.ticket) or (
             spec.key and self._sandboxes.named((order.project, spec.job, spec.key))
         )
@@ -123,7 +129,7 @@ class Making:
         scopes.append(scope := trio.CancelScope())
         try:
             with scope:
-                async with self._claiming(
+                async with self.claims.take(
                     order.project, spec.job, [spec.key] if spec.key else []
                 ) as elsewhere:
                     if elsewhere:
@@ -132,8 +138,6 @@ class Making:
                         return Made(reason=f"{self._roster.me} is draining")
                     confirm = functools.partial(self._confirm, life, spec.key)
                     info = await self._make_here(order, progress, confirm)
-        except _TakenForDead:
-            return Made(reason=self._obituary)
         except (NoCapacity, BackendUnavailable) as error:
             await self._shares.give_back(order.project, scarce=isinstance(error, OverQuota))
             if isinstance(error, OverQuota):
@@ -147,7 +151,7 @@ class Making:
             await self._sandboxes.withdraw(order.ticket)
             if scope.cancel_called:
                 raise Error("the operation was cancelled")
-            return Made(reason=self._obituary)
+            raise _TakenForDead(self._roster.me)
         if info.created >= began and not order.queue:
             image = image_name(order.project, spec.image, spec.layers)
             self.starts.note(image, time.time() - began, trio.current_time())
@@ -157,16 +161,15 @@ class Making:
     async def forking(
         self, project: str, job: str | None, wanted: Mapping[str, str | None]
     ) -> AsyncIterator[dict[str, str]]:
-        """As `_claiming`, for a key by ticket. The copies that the block makes are confirmed, or discarded."""
+        """As `Claims.take`, for a key by ticket. The copies that the block makes are confirmed, or discarded."""
         life, named = self._lease.seat.life, self._sandboxes.named
-        async with self._claiming(project, job, [key for key in wanted.values() if key]) as elsewhere:
+        async with self.claims.take(project, job, [key for key in wanted.values() if key]) as elsewhere:
             unused = [ticket for ticket in wanted if not named(ticket)]
             yield elsewhere
             made = {id: wanted[ticket] for ticket in unused if (id := named(ticket))}
             with trio.CancelScope(shield=True):  # or a cancel would leave copies that have no trajectory
                 try:
-                    for id, key in made.items():
-                        await self._confirm(life, key, id)
+                    await each(made, lambda id: self._confirm(life, made[id], id), _CONFIRMS_AT_ONCE)
                 except Error:
                     await self._sandboxes.discard(*made)
                     raise
@@ -176,43 +179,6 @@ class Making:
         if key and await self._lease.may_live(life):
             await self._keeper.settle(id, fresh=True)
         if not await self._lease.may_live(life):
-            raise _TakenForDead(self._obituary)
+            raise _TakenForDead(self._roster.me)
         if key:
             self._keeper.check()
-
-    async def holder_of(self, path: str) -> tuple[str | None, int]:
-        """The member that has a key. A dead one keeps it until its deeds have changed hands."""
-        name, revision = await self._keeper.deeds.read_key(path)
-        if name and name != self._roster.me and self._moves.is_wound_up(name):
-            again = await self._keeper.deeds.read_key(path)  # the first may be from before that
-            known = name in self._roster.seats
-            return (None, revision) if known and again == (name, revision) else again
-        return name, revision
-
-    @contextlib.asynccontextmanager
-    async def _claiming(
-        self, project: str, job: str | None, keys: Sequence[str]
-    ) -> AsyncIterator[dict[str, str]]:
-        """Gives the keys that other members have. The rest are this one's, for good if the block uses them."""
-        elsewhere, deeds = {}, self._keeper.deeds
-        async with contextlib.AsyncExitStack() as stack:
-            for key in sorted(keys):
-                await stack.enter_async_context(self._keys.take(path := key_path(project, job, key)))
-                holder, revision = None, 0
-                while holder in (None, self._roster.me):
-                    if revision := await deeds.write_key(path, revision, self._roster.me):
-                        stack.push_async_callback(self._conclude, (project, job, key), path, revision)
-                        break
-                    holder, revision = await self.holder_of(path)
-                else:
-                    assert holder
-                    elsewhere[key] = holder
-            yield elsewhere
-
-    async def _conclude(self, name: tuple[str, str | None, str], path: str, revision: int) -> None:
-        with trio.CancelScope(shield=True), contextlib.suppress(EtcdDown):
-            if id := self._sandboxes.named(name):
-                held = self._keeper.held.get(id)
-                await self._keeper.settle(id, fresh=not held or held.revision < revision)
-            else:
-                await self._keeper.deeds.delete_key(path, revision)

@@ -25,7 +25,6 @@ from dsec_fs.store.errors import OriginFailed
 from dsec_sched.access.caller import Caller
 from dsec_sched.cluster import papers
 from dsec_sched.cluster.base import Cluster, Parts
-from dsec_sched.cluster.deeds import key_path
 from dsec_sched.cluster.etcd import Etcd, EtcdDown
 from dsec_sched.cluster.holds import FarHolds
 from dsec_sched.cluster.keeper import Keeper
@@ -172,7 +171,7 @@ class Member(Cluster):
             self.lines.mind,
             self.verdicts.run,
         ]
-        tasks += [self.moves.wind_up_the_dead, self.moves.drain]
+        tasks += [self.moves.wind_up_the_dead, self.moves.drain, self.making.claims.sweep]
         tasks += [self.loads.compact] if self._settings.compact else []
         tasks += [] if self._settings.backends else [self._survey_backends]
         for task in tasks:
@@ -201,7 +200,7 @@ class Member(Cluster):
         return await self.lines.ask_all(self.others(), endpoint, request, *path, caller=caller)
 
     async def owner_of_key(self, project: str, job: str, key: str) -> str | None:
-        holder, _ = await self.making.holder_of(key_path(project, job, key))
+        holder, _ = await self.making.claims.holder_of(project, job, key)
         return None if holder == self.name else holder
 
     async def resume_elsewhere(self, id: str) -> bool:

@@ -20,6 +20,7 @@ from dsec_sched.cluster.turns import Turns
 from dsec_sched.entry import Entry
 from dsec_sched.faults import log, logged
 from dsec_sched.placement import Choice, Need, Placer
+from dsec_vmm.tasks import each
 
 _AT_ONCE = 8
 _ROUND_SECONDS = 1
@@ -102,18 +103,23 @@ class Moves:
         return seat is None or (seat.dead and (name, seat.life) in self.wound_up)
 
     async def _wind_up(self, name: str) -> int:
-        """Sees to this node's share of the deeds. Returns how many there were in all."""
+        """Sees to this node's share of the deeds. Returns how many there were in all.
+
+        Once there is none, the keys that are left have no sandbox.
+        """
 
         async def see_to(id: str) -> None:
             async with self._limiter:
                 try:
-                    if (copy := await self._keeper.deeds.read(id)) and copy.deed.node == name:
+                    if (copy := await deeds.read(id)) and copy.deed.node == name:
                         await self.rescue(copy)
                 except Error as error:
                     log.warning("cannot yet take over sandbox %s: %s", id, error)
 
-        ids = await self._keeper.deeds.held_by(name)
-        up = [each for each in self._roster.seats if self._roster.is_up(each)]
+        deeds, absent = self._keeper.deeds, self._roster.still_absent(name)
+        if not (ids := await deeds.held_by(name)):
+            await each(await deeds.claims_of(name), lambda claim: deeds.release(claim, absent), _AT_ONCE)
+        up = list(filter(self._roster.is_up, self._roster.seats))
         async with trio.open_nursery() as nursery:
             for id in ids:
                 if rank(id, up)[:1] == [self._roster.me]:

@@ -15,7 +15,6 @@ from dsec.wire.models import SandboxInfo
 from dsec_fs.store import Progress
 from dsec_sched.access.caller import Caller
 from dsec_sched.cluster import messages
-from dsec_sched.cluster.deeds import key_path
 from dsec_sched.cluster.holds import FarHolds
 from dsec_sched.cluster.lines import WAIT_SECONDS, Dead, Lines, Untried
 from dsec_sched.cluster.making import Making
@@ -101,7 +100,7 @@ class Attempt:
             return self._sent.get(order.ticket)
         with trio.move_on_after(patient(WAIT_SECONDS)):
             while True:
-                holder, _ = await desk.making.holder_of(key_path(order.project, spec.job, spec.key))
+                holder, _ = await desk.making.claims.holder_of(order.project, spec.job, spec.key)
                 if not (holder and desk.roster.is_dead(holder)):
                     return holder
                 await desk.roster.wait_changed(0.25)

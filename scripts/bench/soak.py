@@ -7,7 +7,7 @@ that the sandbox must hold. A trainer follows the job's stream.
 Every 15 to 30 s a node, a host, a peer, etcd or the origin is killed, frozen, unplugged or drained, alone or in pairs,
 and then restored. A sandbox may be lost only if its own host or mount died, and a call may fail only during a fault.
 The first host is spared, and its node and mount are watched for growth. At the end, with the nodes still running, no
-record, log or cgroup of a sandbox may remain; once they are stopped, no process, mount or loop device.
+record, log, cgroup or stray entry in etcd may remain; once they are stopped, no process, mount or loop device.
 
 DSEC_SOAK_SEED chooses other episodes and faults. The faults are printed to stderr as they are dealt.
 """

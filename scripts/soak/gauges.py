@@ -8,6 +8,7 @@ import threading
 from dataclasses import dataclass
 from pathlib import Path
 
+from dsec_sched.cluster.deeds import key_path
 from scripts.cluster import Cluster, Host
 
 
@@ -54,7 +55,7 @@ class Gauges:
 
 
 def remains(cluster: Cluster) -> list[str]:
-    """What sandboxes have left on the running hosts."""
+    """What sandboxes have left on the running hosts, and in etcd."""
     found = []
     for host in cluster.hosts:
         home = host.home
@@ -62,4 +63,20 @@ def remains(cluster: Cluster) -> list[str]:
         found += home.path.glob("trajectories/*.log")
         for pattern in (f"{home.cgroup}/*/cgroup.procs", f"*/{home.cgroup}/*/cgroup.procs"):
             found += [path.parent for path in Path("/sys/fs/cgroup").glob(pattern)]
-    return [str(path) for path in found]
+    return [*map(str, found), *(f"{entry} in etcd" for entry in _strays(cluster))]
+
+
+def _strays(cluster: Cluster) -> set[str]:
+    """The record of a lost sandbox rightly keeps its deed and its key, until it is closed."""
+    with cluster.client() as client:
+        infos = [box.info() for box in client.list(all=True)]
+    return cluster.in_etcd().difference(
+        *(
+            (
+                f"deeds/{each.id}",
+                f"held/{each.node}/{each.id}",
+                key_path(each.project, each.job, each.key or ""),
+            )
+            for each in infos
+        )
+    )

@@ -28,6 +28,7 @@ from tests.dsec_sched.cluster.helpers import (
     draining,
     evict_elsewhere,
     keyed_create,
+    request,
 )
 
 pytestmark = pytest.mark.slow
@@ -239,7 +240,7 @@ def test_a_killed_node_that_the_kernel_holds_for_the_origin_is_waited_for(cluste
             reader.close()
             host.end_node(wait=False)
             time.sleep(30)  # its lease, a probe and its grace
-            assert cluster.states(others[0])[host.name] == "restarting"
+            assert (cluster.states(others[0])[host.name], host.has_ended()) == ("restarting", False)
         cluster.wait_whole()
         with box:
             assert box.exec("echo alive").text == "alive\n"
@@ -363,6 +364,35 @@ def test_the_copy_that_a_cut_off_node_still_has_does_not_expire_the_sandbox(clus
         assert next(iter(far.job("expiry").trajectories())).status == "finished"
 
 
+def assert_etcd_empties(cluster):
+    with contextlib.suppress(AssertionError):
+        eventually(lambda: not cluster.in_etcd(), 30)
+    assert cluster.in_etcd() == set()
+
+
+@pytest.mark.parametrize("fault", ["node killed", "host killed", "etcd unheard"])
+def test_the_key_of_a_create_that_never_ends_is_given_up(cluster, fault):
+    host, *others = cluster.hosts
+    create = {"spec": {"image": "absent", "job": "unfinished", "key": fault, **SMALL}}
+    with ThreadPoolExecutor() as threads, contextlib.ExitStack() as cut:
+        with contextlib.ExitStack() as held_up:
+            with draining(cluster, *others):
+                held_up.enter_context(stopped(cluster.s3.pid))
+                answer = threads.submit(request, host, "POST", "/v1/sandboxes", create, token=cluster.token)
+                eventually(cluster.in_etcd)
+            if fault == "node killed":
+                host.end_node()
+            elif fault == "host killed":
+                host.kill()
+            else:
+                cut.enter_context(apart(host.machine, *cluster.etcd_machines))
+                wait_for_state(cluster, host, "cut-off")
+        assert answer.exception() or answer.result()[0] != 200
+    if fault == "node killed":
+        cluster.wait_whole()
+    assert_etcd_empties(cluster)
+
+
 def test_nothing_is_left_in_etcd_or_the_store_of_a_sandbox_that_ended_while_evicted(cluster):
     with cluster.client() as client:
         closed, expired = (client.create(BASE, job="tidy", key=key, **SMALL) for key in "ab")
@@ -372,12 +402,7 @@ def test_nothing_is_left_in_etcd_or_the_store_of_a_sandbox_that_ended_while_evic
         expired.set_ttl(0.1)
         eventually(lambda: expired.info().state == "expired")
         expired.close()
-
-    async def left():
-        with contextlib.closing(Etcd([cluster.etcds[0].url], None, "/dsec/")) as etcd:
-            return [item.key for folder in ("deeds", "held", "keys") for item in (await etcd.list(folder))[0]]
-
-    eventually(lambda: not trio.run(left))
+    assert_etcd_empties(cluster)
     names = "from dsec_fs.store import Store; print(*Store('s3://dsec').origin.list('tags'))"
     tags = cluster.hosts[0].run("python", "-c", names).stdout
     assert "base" in tags

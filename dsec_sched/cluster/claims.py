@@ -1,0 +1,72 @@
+"""A key belongs to one member from before its sandbox is made. `deeds.py` says how that is stored.
+
+A claim ends in a deed, or is released. One that a crash or an outage leaves open is ended later by its member,
+or by the others once that is dead.
+"""
+
+import contextlib
+from collections.abc import AsyncIterator, Sequence
+
+import trio
+
+from dsec_sched.cluster.deeds import Claim, KeyName, key_path
+from dsec_sched.cluster.etcd import EtcdDown
+from dsec_sched.cluster.keeper import Keeper
+from dsec_sched.cluster.moves import Moves
+from dsec_sched.cluster.roster import Roster
+from dsec_sched.cluster.turns import Turns
+from dsec_sched.faults import logged
+from dsec_sched.sandboxes import Sandboxes
+
+_SWEEP_SECONDS = 10
+
+
+class Claims:
+    def __init__(self, roster: Roster, keeper: Keeper, moves: Moves, sandboxes: Sandboxes) -> None:
+        self._roster, self._keeper, self._moves, self._sandboxes = roster, keeper, moves, sandboxes
+        self._deeds, self._turns = keeper.deeds, Turns()
+
+    async def holder_of(self, project: str, job: str | None, key: str) -> tuple[str | None, int]:
+        """The member that has a key, and as of which revision. A dead one keeps it until its deeds have moved."""
+        name, revision = await self._deeds.read_key(path := key_path(project, job, key))
+        if name and name != self._roster.me and self._moves.is_wound_up(name):
+            again = await self._deeds.read_key(path)  # the first may be from before that
+            known = name in self._roster.seats
+            return (None, revision) if known and again == (name, revision) else again
+        return name, revision
+
+    @contextlib.asynccontextmanager
+    async def take(self, project: str, job: str | None, keys: Sequence[str]) -> AsyncIterator[dict[str, str]]:
+        """Gives the keys that other members have. The rest are this one's, for good if the block uses them."""
+        elsewhere, me = {}, self._roster.me
+        async with contextlib.AsyncExitStack() as stack:
+            for key in sorted(keys):
+                await stack.enter_async_context(self._turns.take(key_path(project, job, key)))
+                holder, revision = None, 0
+                while holder in (None, me):
+                    if claim := await self._deeds.claim(me, KeyName(project, job, key), revision):
+                        stack.push_async_callback(self._end, claim)
+                        break
+                    holder, revision = await self.holder_of(project, job, key)
+                else:
+                    assert holder
+                    elsewhere[key] = holder
+            yield elsewhere
+
+    async def _end(self, claim: Claim) -> None:
+        with trio.CancelScope(shield=True), contextlib.suppress(EtcdDown):
+            if id := self._sandboxes.named(claim.name):
+                held = self._keeper.held.get(id)
+                await self._keeper.settle(id, fresh=not held or held.revision < claim.revision)
+            else:
+                await self._deeds.release(claim)
+
+    async def sweep(self) -> None:
+        while True:
+            await trio.sleep(_SWEEP_SECONDS)
+            with logged("end the claims that were left open"), contextlib.suppress(EtcdDown):
+                self._keeper.check()
+                for claim in await self._deeds.claims_of(self._roster.me):
+                    if (path := key_path(*claim.name)) not in self._turns:
+                        async with self._turns.take(path):
+                            await self._end(claim)
