@@ -13,6 +13,8 @@ import tty
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import click
+
 from dsec.cli.node import Node, notice
 from dsec.client.blocking import Process, Sandbox
 from dsec.client.connection import CHUNK
@@ -34,9 +36,10 @@ def attach(
     )
     feeder = _Feeder(node, process, terminal=terminal, typing=interactive and terminal)
     try:
-        with _terminal(process, raw=interactive and os.isatty(0)) if terminal else contextlib.nullcontext():
-            if feeding:
-                threading.Thread(target=feeder.run, daemon=True).start()
+        with (
+            _terminal(process, raw=interactive and os.isatty(0)) if terminal else contextlib.nullcontext(),
+            feeder.running() if feeding else contextlib.nullcontext(),
+        ):
             relay(process)
         result = process.wait(max_output=0)
     except Error:
@@ -45,8 +48,6 @@ def attach(
         with contextlib.suppress(Error, OSError):
             process.kill()
         raise
-    if feeder.failure:
-        raise Error(f"cannot pass the input on: {feeder.failure}")
     if result.start_error:
         is_line = result.exit_code == 127 and " " in command[0]
         notice(result.start_error + "; for a shell's line, write: sh -c 'LINE'" * is_line)
@@ -79,29 +80,48 @@ class _Feeder:
     process: Process
     terminal: bool
     typing: bool
-    failure: Exception | None = None
     _offset: int = 0
+    _failure: Exception | None = None
 
-    def run(self) -> None:
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """A failure interrupts the block, or the command would wait for the rest of its input for ever."""
+
+        def interrupt(*_signal: object) -> None:
+            if self._failure:
+                raise click.ClickException(f"cannot pass the input on: {self._failure}")
+
+        signal.signal(signal.SIGUSR1, interrupt)
+        threading.Thread(target=self._run, args=[threading.get_ident()], daemon=True).start()
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGUSR1, lambda *_signal: None)
+
+    def _run(self, main: int) -> None:
         try:
             while data := _read_stdin():
                 self._send(data)
-            self._send(_CTRL_D if self.terminal else b"")
-            while self.typing:  # a shell that is not yet reading loses a Ctrl-D
-                time.sleep(1)
-                self._send(_CTRL_D)
+            self._end()
         except (BrokenPipeError, SandboxLost, SandboxNotFound):
             pass  # it wants no more, or the main thread sees it go
         except (Error, OSError) as error:
-            self.failure = error
-            with contextlib.suppress(Error, OSError):
-                self.process.kill()  # or it would wait for the rest for ever
+            self._failure = error
+            signal.pthread_kill(main, signal.SIGUSR1)
 
-    def _send(self, data: bytes) -> None:
-        """Nothing is the end."""
-        request = models.Feed(self._offset, data, close=not data)
+    def _send(self, data: bytes, *, close: bool = False) -> None:
+        request = models.Feed(self._offset, data, close)
         self.node.ask(endpoints.FEED, request, self.process.sandbox, self.process.id)
         self._offset += len(data)
+
+    def _end(self) -> None:
+        if not self.terminal:
+            self._send(b"", close=True)
+            return
+        self._send(_CTRL_D)
+        while self.typing:  # a shell that is not yet reading loses it
+            time.sleep(1)
+            self._send(_CTRL_D)
 
 
 def _read_stdin() -> bytes:

@@ -167,6 +167,11 @@ class Feed(Request, frozen=True):
     offset: Count
     data: bytes = b""
     close: bool = False
+    """Ends the input where it stands. On a terminal that is a Ctrl-D each time, so feed that byte instead."""
+
+    def __post_init__(self) -> None:
+        if self.data and self.close:
+            raise ValueError("`data` with `close` could not be repeated; send them apart")
 
 
 class Signal(Request, frozen=True):

@@ -120,10 +120,7 @@ async def _input(sandbox: Sandbox, request: models.Input, exchange: Exchange) ->
 @_on(endpoints.FEED)
 async def _feed(sandbox: Sandbox, request: models.Feed, exchange: Exchange) -> None:
     process = sandbox.process(exchange["process"])
-    if request.data:
-        await process.write(request.data, offset=request.offset)
-    if request.close:
-        await process.close_stdin()
+    await (process.close_stdin() if request.close else process.write(request.data, offset=request.offset))
 
 
 @_on(endpoints.SIGNAL)

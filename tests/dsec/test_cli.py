@@ -98,7 +98,7 @@ def test_run_ends_when_its_reader_does(client):
     assert (run.returncode, client.list()) == (141, [])
 
 
-def test_run_does_not_notice_restarts_of_the_node_in_mid_input(node, tmp_path):
+def test_run_does_not_notice_restarts_of_the_node_in_mid_input(node, client, tmp_path):
     """The command reads a little at a time, so each restart finds a piece of the input partly written."""
     data = random.Random(0).randbytes(3 << 20)
     (tmp_path / "input").write_bytes(data)
@@ -109,6 +109,7 @@ def test_run_does_not_notice_restarts_of_the_node_in_mid_input(node, tmp_path):
         subprocess.Popen(command, stdin=stdin, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as run,
     ):
         while run.stderr.readline() == b"\n":
+            client.list()  # the last restart is over
             end_node(node)
         assert run.stdout.read(64).decode() == hashlib.sha256(data).hexdigest()
     assert run.returncode == 0
