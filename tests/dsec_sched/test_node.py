@@ -126,6 +126,7 @@ def test_a_kill_at_any_point_of_a_create_leaves_one_sandbox_for_each_and_no_orph
             time.sleep(0.012)
         end_node(node)
         made += [create.result() for create in creates]
+        client.list()  # which starts the node, if every create was ahead of the kill
     assert {box.id for box in client.list(all=True)} == {box.id for box in made}
     assert all(box.exec("true").exit_code == 0 for box in made)
     assert len(cgroups(node)) == len(made)

@@ -110,6 +110,9 @@ def test_another_host_reads_and_replays_all_that_reached_the_store(node, client,
     done.finish(reward=1)
     store = node.path / "store" / "rollouts"
     eventually(lambda: any(b'"outcome"' in path.read_bytes() for path in store.glob(f"*/*/open/{open.id}.*")))
+    eventually(
+        lambda: len(list(next(store.glob(f"*/*/open/{open.id}.*")).parents[1].glob("keys/[!.]*"))) == 2
+    )
     end_node(node)
     with scratch_home() as other, monkeypatch.context() as patch:
         patch.setenv("DSEC_HOME", str(other.path))
