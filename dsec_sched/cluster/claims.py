@@ -9,12 +9,12 @@ from collections.abc import AsyncIterator, Sequence
 
 import trio
 
+from dsec.errors import Error
 from dsec_sched.cluster.deeds import Claim, KeyName, key_path
 from dsec_sched.cluster.etcd import EtcdDown
 from dsec_sched.cluster.keeper import Keeper
 from dsec_sched.cluster.moves import Moves
 from dsec_sched.cluster.roster import Roster
-from dsec_sched.cluster.turns import Turns
 from dsec_sched.faults import logged
 from dsec_sched.sandboxes import Sandboxes
 
@@ -24,7 +24,7 @@ _SWEEP_SECONDS = 10
 class Claims:
     def __init__(self, roster: Roster, keeper: Keeper, moves: Moves, sandboxes: Sandboxes) -> None:
         self._roster, self._keeper, self._moves, self._sandboxes = roster, keeper, moves, sandboxes
-        self._deeds, self._turns = keeper.deeds, Turns()
+        self._deeds, self._turns = keeper.deeds, keeper.keys
 
     async def holder_of(self, project: str, job: str | None, key: str) -> tuple[str | None, int]:
         """The member that has a key, and as of which revision. A dead one keeps it until its deeds have moved."""
@@ -45,7 +45,7 @@ class Claims:
                 holder, revision = None, 0
                 while holder in (None, me):
                     if claim := await self._deeds.claim(me, KeyName(project, job, key), revision):
-                        stack.push_async_callback(self._end, claim)
+                        stack.push_async_callback(self._end, claim, self._sandboxes.named(claim.name))
                         break
                     holder, revision = await self.holder_of(project, job, key)
                 else:
@@ -53,8 +53,12 @@ class Claims:
                     elsewhere[key] = holder
             yield elsewhere
 
-    async def _end(self, claim: Claim) -> None:
+    async def _end(self, claim: Claim, former: str | None = None) -> None:
+        """`former` had the key before. If a restart has closed it, its deed must offer its save no longer."""
         with trio.CancelScope(shield=True), contextlib.suppress(EtcdDown):
+            if former and not self._keeper.entry(former):
+                with contextlib.suppress(Error):  # it is tried again with all that has changed
+                    await self._keeper.settle(former)
             if id := self._sandboxes.named(claim.name):
                 held = self._keeper.held.get(id)
                 await self._keeper.settle(id, fresh=not held or held.revision < claim.revision)

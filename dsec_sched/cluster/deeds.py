@@ -67,7 +67,7 @@ def _claim_path(node: str, key: str) -> str:
     return f"claims/{node}/{key.removeprefix('keys/')}"
 
 
-def _key_of(info: SandboxInfo) -> str | None:
+def key_of(info: SandboxInfo) -> str | None:
     return None if info.key is None else key_path(info.project, info.job, info.key)
 
 
@@ -86,14 +86,20 @@ class Deeds:
     async def held_by(self, node: str) -> list[str]:
         return [item.name for item in (await self._etcd.list(f"held/{node}"))[0]]
 
-    async def write(self, old: Copy | None, deed: Deed, conditions: Sequence[Clause] = ()) -> Copy | None:
-        """None if the deed is no longer `old`."""
+    async def write(
+        self, old: Copy | None, deed: Deed, conditions: Sequence[Clause] = (), *, ended: bool = False
+    ) -> Copy | None:
+        """None if the deed is no longer `old`. The deed of a sandbox that has `ended` gives its key up."""
         etcd, id = self._etcd, deed.record.info.id
         changes = [etcd.put(f"deeds/{id}", codec.encode(deed))]
         if not old or old.deed.node != deed.node:
             changes.append(etcd.put(f"held/{deed.node}/{id}", b""))
             changes += [etcd.delete(f"held/{old.deed.node}/{id}")] if old else []
-        if key := _key_of(deed.record.info):  # unless it went to another while this member was taken for dead
+        if old and ended:
+            changes += self._free_key(old)
+        elif key := key_of(
+            deed.record.info
+        ):  # unless it went to another while this member was taken for dead
             put, before = etcd.put(key, deed.node.encode()), (old.deed if old else deed).node.encode()
             changes.append(etcd.when([etcd.holds(key, before)], put, etcd.when([self._at(key, 0)], put)))
             changes.append(etcd.delete(_claim_path(deed.node, key)))
@@ -104,10 +110,15 @@ class Deeds:
 
     async def delete(self, old: Copy) -> bool:
         etcd, id = self._etcd, old.deed.record.info.id
-        changes = [etcd.delete(f"deeds/{id}"), etcd.delete(f"held/{old.deed.node}/{id}")]
-        if key := _key_of(old.deed.record.info):  # one that was written since belongs to its next sandbox
-            changes.append(etcd.when([self._at(key, old.revision)], etcd.delete(key)))
+        changes = etcd.delete(f"deeds/{id}"), etcd.delete(f"held/{old.deed.node}/{id}"), *self._free_key(old)
         return bool(await etcd.swap([self._at(f"deeds/{id}", old.revision)], *changes))
+
+    def _free_key(self, old: Copy) -> list[Clause]:
+        """One that was written since belongs to its next sandbox."""
+        return [self._delete_at(key, old.revision)] if (key := key_of(old.deed.record.info)) else []
+
+    def _delete_at(self, key: str, revision: int) -> Clause:
+        return self._etcd.when([self._at(key, revision)], self._etcd.delete(key))
 
     async def read_key(self, path: str) -> tuple[str | None, int]:
         item = await self._etcd.get(path)
@@ -126,8 +137,5 @@ class Deeds:
 
     async def release(self, claim: Claim, conditions: Sequence[Clause] = ()) -> None:
         """What has been written since stays."""
-        etcd, key = self._etcd, key_path(*claim.name)
-        paths = key, _claim_path(claim.node, key)
-        await etcd.swap(
-            conditions, *(etcd.when([self._at(path, claim.revision)], etcd.delete(path)) for path in paths)
-        )
+        paths = (key := key_path(*claim.name)), _claim_path(claim.node, key)
+        await self._etcd.swap(conditions, *(self._delete_at(path, claim.revision) for path in paths))

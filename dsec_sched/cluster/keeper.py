@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from dsec.errors import Error, SandboxNotFound, Unreachable
 from dsec_sched.cluster.base import Cluster
-from dsec_sched.cluster.deeds import Copy, Deed, Deeds
+from dsec_sched.cluster.deeds import Copy, Deed, Deeds, key_of
 from dsec_sched.cluster.etcd import Clause, Etcd, EtcdDown
 from dsec_sched.cluster.lease import Lease
 from dsec_sched.cluster.turns import Turns
@@ -52,6 +52,8 @@ class Keeper(saves.Custody):
         self.operations = collections.defaultdict[str, collections.deque[str]](
             lambda: collections.deque(maxlen=_OPERATIONS)
         )
+        self.keys = Turns()
+        """By a key's path, for whatever may bring its sandbox here. Taken before that sandbox's turn."""
         self._cluster, self._etcd, self._lease = cluster, etcd, lease
         self._host, self._sandboxes, self._state = host, sandboxes, state
         self._suffix = f"{lease.seat.number:04x}"
@@ -197,9 +199,9 @@ class Keeper(saves.Custody):
     def _bare(self, entry: Entry, old: Copy | None) -> Deed:
         return Deed(node=self._cluster.name, epoch=old.deed.epoch if old else 0, record=entry.record)
 
-    async def _write(self, old: Copy | None, deed: Deed) -> bool:
+    async def _write(self, old: Copy | None, deed: Deed, *, ended: bool = False) -> bool:
         self._unsure.add(id := deed.record.info.id)
-        if new := await self.deeds.write(old, deed):
+        if new := await self.deeds.write(old, deed, ended=ended):
             self.held[id] = new
             self._unsure.discard(id)
         return bool(new)
@@ -210,7 +212,8 @@ class Keeper(saves.Custody):
             return False  # it has just arrived
         if old and old.deed.save:
             self._saves.setdefault(id, old.deed.save)
-            await self._write(old, Deed(node=old.deed.node, epoch=old.deed.epoch, record=old.deed.record))
+            bare = Deed(node=old.deed.node, epoch=old.deed.epoch, record=old.deed.record)
+            await self._write(old, bare, ended=True)
             return False
         if save := self._saves.get(id):
             await trio.to_thread.run_sync(saves.use_up, self._host.storage.system, id, save)
@@ -292,7 +295,7 @@ class Keeper(saves.Custody):
         if self.entry(id := deed.record.info.id):  # from an earlier stay
             await self.settle(id, read=True)
         with trio.CancelScope(shield=True):
-            async with self._turns.take(id):
+            async with self.keys.take(key_of(deed.record.info) or id), self._turns.take(id):
                 if id in self._sandboxes.entries:
                     return
                 sandbox = await self._fetch(deed)

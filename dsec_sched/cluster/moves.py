@@ -105,7 +105,7 @@ class Moves:
     async def _wind_up(self, name: str) -> int:
         """Sees to this node's share of the deeds. Returns how many there were in all.
 
-        Once there is none, the keys that are left have no sandbox.
+        Once there is none, the claims that are left have no sandbox, and it releases and counts those.
         """
 
         async def see_to(id: str) -> None:
@@ -118,7 +118,9 @@ class Moves:
 
         deeds, absent = self._keeper.deeds, self._roster.still_absent(name)
         if not (ids := await deeds.held_by(name)):
-            await each(await deeds.claims_of(name), lambda claim: deeds.release(claim, absent), _AT_ONCE)
+            claims = await deeds.claims_of(name)
+            await each(claims, lambda claim: deeds.release(claim, absent), _AT_ONCE)
+            return len(claims)
         up = list(filter(self._roster.is_up, self._roster.seats))
         async with trio.open_nursery() as nursery:
             for id in ids:

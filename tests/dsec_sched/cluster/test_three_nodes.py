@@ -13,6 +13,7 @@ import dsec
 from dsec.wire import cluster as wire
 from dsec.wire import density
 from dsec_fs.mount import control
+from dsec_sched.cluster.deeds import key_path
 from scripts.cluster import CONTAINERS, Cluster, apart
 from tests.dsec.nodes import BASE, eventually
 from tests.dsec_sched.cluster.helpers import (
@@ -170,6 +171,16 @@ def test_a_key_names_one_sandbox_in_the_whole_cluster(cluster, client):
     assert old.id == id
     assert {create(host, "fresh") for host in cluster.hosts} == {new.id}
     assert len(client.list()) == 3
+
+
+def test_a_key_that_is_restarted_while_evicted_stays_with_its_new_sandbox(cluster, client):
+    old = client.create(BASE, job="restarted", key="k", **SMALL)
+    host = evict_elsewhere(cluster, old)
+    new = client.create(BASE, job="restarted", key="k", if_exists="restart", **SMALL)
+    eventually(lambda: f"deeds/{old.id}" not in cluster.in_etcd())
+    assert key_path("default", "restarted", "k") in cluster.in_etcd()
+    with draining(cluster, host):
+        assert client.create(BASE, job="restarted", key="k", **SMALL).id == new.id != old.id
 
 
 def test_tokens_and_quotas_hold_on_every_node(cluster, client):
