@@ -102,4 +102,5 @@ class Log:
 
 
 def _binary(op: str) -> tuple[str, ...]:
-    return ("stdin",) if op == "exec" else ("data",) if op in ("write", "feed", "write_console") else ()
+    fields = {"exec": ("stdin",), "write": ("data",), "feed": ("data",), "write_console": ("data",)}
+    return fields.get(op, ())

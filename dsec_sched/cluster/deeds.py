@@ -97,9 +97,8 @@ class Deeds:
             changes += [etcd.delete(f"held/{old.deed.node}/{id}")] if old else []
         if old and ended:
             changes += self._free_key(old)
-        elif key := key_of(
-            deed.record.info
-        ):  # unless it went to another while this member was taken for dead
+        elif key := key_of(deed.record.info):
+            # The key follows the deed, unless it went to another while this member was taken for dead.
             put, before = etcd.put(key, deed.node.encode()), (old.deed if old else deed).node.encode()
             changes.append(etcd.when([etcd.holds(key, before)], put, etcd.when([self._at(key, 0)], put)))
             changes.append(etcd.delete(_claim_path(deed.node, key)))

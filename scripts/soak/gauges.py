@@ -8,7 +8,7 @@ import threading
 from dataclasses import dataclass
 from pathlib import Path
 
-from dsec_sched.cluster.deeds import key_path
+from dsec_sched.cluster.deeds import key_of
 from scripts.cluster import Cluster, Host
 
 
@@ -70,13 +70,7 @@ def _strays(cluster: Cluster) -> set[str]:
     """The record of a lost sandbox rightly keeps its deed and its key, until it is closed."""
     with cluster.client() as client:
         infos = [box.info() for box in client.list(all=True)]
-    return cluster.in_etcd().difference(
-        *(
-            (
-                f"deeds/{each.id}",
-                f"held/{each.node}/{each.id}",
-                key_path(each.project, each.job, each.key or ""),
-            )
-            for each in infos
-        )
-    )
+    kept = {
+        path for each in infos for path in (f"deeds/{each.id}", f"held/{each.node}/{each.id}", key_of(each))
+    }
+    return cluster.in_etcd() - kept
