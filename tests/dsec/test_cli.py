@@ -98,6 +98,17 @@ def test_run_ends_when_its_reader_does(client):
     assert (run.returncode, client.list()) == (141, [])
 
 
+def test_run_does_not_notice_a_restart_of_the_node(node):
+    with subprocess.Popen(
+        [VM, "run", BASE, "cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0
+    ) as run:
+        run.stdin.write(b"before\n")
+        assert run.stdout.readline() == b"before\n"
+        end_node(node)
+        assert run.communicate(b"after\n")[0] == b"after\n"
+    assert run.returncode == 0
+
+
 def test_run_does_not_notice_restarts_of_the_node_in_mid_input(node, client, tmp_path):
     """The command reads a little at a time, so each restart finds a piece of the input partly written."""
     data = random.Random(0).randbytes(3 << 20)
