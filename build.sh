@@ -106,6 +106,11 @@ run_tests() {
   trap 'kill "$in_lab" 2>/dev/null || true; rm -f "$report"' EXIT
   pytest --kvm=without "$@" || here=$?
   ((here != 5)) || here=0 # all that was asked for is in the lab
+  # pytest's time-out, of 15 minutes a test, stops with the lab if that freezes.
+  while kill -0 "$in_lab" 2>/dev/null; do
+    [[ $(find "$report" -mmin -20) ]] || { cat "$report" && fail "the lab printed nothing for 20 minutes, so it is ended"; }
+    sleep 1
+  done
   wait "$in_lab" || there=$?
   cat "$report"
   exit $((here ? here : there))
